@@ -1,0 +1,1 @@
+"""Benchmarks of jaxlbfgs beside other solvers. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,183 @@
+"""Read the user's trees: the parameters, and whatever must match them (bounds, weights, gradients)."""
+
+import functools
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlbfgs._layout import Layout, Leaf, PyTree, Static, is_array
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _kind(leaf: Any) -> str:
+    """One of "float" (complex too), "integer" and "other"."""
+    if is_array(leaf):
+        return _kind_of_dtype(leaf.dtype) if leaf.size else "other"
+    if isinstance(leaf, float | complex):
+        return "float"
+    return "integer" if type(leaf) is int else "other"
+
+
+@functools.cache
+def _kind_of_dtype(dtype: Any) -> str:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return "float"
+    return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
+
+
+def _is_python_number(leaf: Any) -> bool:
+    """A Python scalar, or what `jit` makes of one."""
+    return not is_array(leaf) or (leaf.ndim == 0 and getattr(leaf, "weak_type", False))
+
+
+def _mesh_sharding(leaf: Any) -> Any:
+    sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.Array) else None
+    return sharding if sharding is not None and sharding.mesh.size > 1 else None
+
+
+def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
+    """Return the layout, the leaves to optimise, and the arrays that are only carried along.
+
+    Floating leaves are optimised. Beside floating arrays an integer is a count or an index, and is carried.
+    It is a start only where there is no such array: `jnp.array([0, 0])`, or the 1 in `[-1.2, 1]`.
+    """
+    flat, tree = jax.tree.flatten(params)
+    kinds = [_kind(leaf) for leaf in flat]
+    floats = [leaf for leaf, kind in zip(flat, kinds, strict=True) if kind == "float"]
+    only_numbers = all(map(_is_python_number, floats))
+    leaves, active, constants, carried = [], [], [], {}
+    for position, (leaf, kind) in enumerate(zip(flat, kinds, strict=True)):
+        if kind == "integer" and only_numbers and (not floats or _is_python_number(leaf)):
+            leaf, kind = leaf.astype(float) if is_array(leaf) else float(leaf), "float"
+        if kind == "float":
+            leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            leaves.append(Leaf(position, leaf.shape, dtype, _mesh_sharding(leaf)))
+            active.append(leaf)
+        elif isinstance(leaf, jax.Array):
+            carried[position] = leaf
+        elif hasattr(leaf, "__array__") and not is_array(leaf):
+            path = Layout(tree, (), (), ()).path(position)
+            raise TypeError(f"params{path} is a {type(leaf).__name__}; convert it with np.asarray or jnp.asarray.")
+        elif is_array(leaf) and leaf.dtype.kind in "biufc":
+            carried[position] = leaf
+        else:
+            constants.append((position, Static(leaf)))
+    if not leaves:
+        found = ", ".join(sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in flat}))
+        raise ValueError(
+            f"params has nothing to optimise (its leaves: {found or 'none'}). "
+            "It needs at least one number, or one non-empty array of numbers."
+        )
+    return _layout(tree, tuple(leaves), tuple(constants), tuple(carried)), active, list(carried.values())
+
+
+_layout = functools.lru_cache(maxsize=64)(Layout)  # Equal layouts share their cached properties.
+
+
+def _children(node: PyTree) -> tuple[list[Any], Any]:
+    """Open one level of a tree."""
+    return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+
+
+def _distribute(name: str, given: PyTree, wanted: PyTree, path: str = "") -> Iterator[tuple[int, Any]]:
+    """Pair each `Leaf` of the tree `wanted` with its part of `given`, a prefix of that tree."""
+    leaves = jax.tree.leaves(wanted)
+    if isinstance(wanted, Leaf) or given is None or not leaves:
+        yield from ((leaf.position, given) for leaf in leaves)
+        return
+    targets, structure = _children(wanted)
+    is_sequence = isinstance(wanted, list | tuple)
+    if is_sequence and is_array(given) and given.ndim == 1 and not any(leaf.shape for leaf in leaves):
+        given = list(given)  # An array for a list of scalars: an entry each.
+    parts, given_structure = _children(given)
+    if parts and jax.tree_util.treedef_is_leaf(given_structure):
+        yield from ((leaf.position, given) for leaf in leaves)
+        return
+    interchangeable = is_sequence and type(given) in (list, tuple) and len(parts) == len(targets)
+    if given_structure != structure and not interchangeable:
+        raise ValueError(
+            f"{name}{path} does not match params{path}: found {given_structure}, expected {structure}. "
+            "Give it the structure of params."
+        )
+    keyed = jax.tree_util.tree_leaves_with_path(wanted, is_leaf=lambda child: child is not wanted)
+    for part, (key, target) in zip(parts, keyed, strict=True):
+        yield from _distribute(name, part, target, path + jax.tree_util.keystr(key))
+
+
+def _as_numbers(value: Any, missing: float) -> Any:
+    """Lists become arrays, with `missing` for None. Python numbers stay weakly typed."""
+    if value is None:
+        return missing
+    if isinstance(value, list | tuple):
+        parts = [_as_numbers(part, missing) for part in value]
+        return jnp.asarray(parts) if is_traced(parts) else np.asarray(parts)
+    if isinstance(value, numbers.Number) and not is_array(value):
+        return value if isinstance(value, complex) else float(value)  # type: ignore[arg-type]
+    return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def _per_leaf(name: str, given: PyTree, layout: Layout, missing: float) -> list[Any]:
+    found = dict(_distribute(name, given, layout.merge(layout.leaves)))
+    values = []
+    for leaf in layout.leaves:
+        value = found[leaf.position]
+        try:
+            array = _as_numbers(value, missing)
+            numeric = not is_array(array) or _kind_of_dtype(array.dtype) != "other" or array.dtype == bool
+        except ValueError:  # a ragged list
+            numeric = False
+        if not numeric:
+            raise TypeError(f"{name}{layout.path(leaf.position)} must be a number or an array, not {value!r}.")
+        values.append(array)
+    return values
+
+
+def _mismatch(name: str, value: Any, leaf: Leaf, layout: Layout) -> ValueError:
+    path = layout.path(leaf.position)
+    return ValueError(f"{name}{path} has shape {np.shape(value)}, but params{path} has shape {leaf.shape}.")
+
+
+def spread(name: str, given: PyTree, layout: Layout, missing: float) -> list[Any]:
+    """Match a scalar or a pytree prefix to the optimised leaves, with `missing` for None.
+
+    Returns one real value that broadcasts to each leaf, or a single scalar where one serves them all.
+    """
+    if isinstance(given, numbers.Real) or (is_array(given) and given.ndim == 0 and np.isrealobj(given)):
+        return [_as_numbers(given, missing)]
+    values = _per_leaf(name, given, layout, missing)
+    for value, leaf in zip(values, layout.leaves, strict=True):
+        shape = np.shape(value)
+        if len(shape) > len(leaf.shape) or any(
+            a not in (1, b) for a, b in zip(shape[::-1], leaf.shape[::-1], strict=False)
+        ):
+            raise _mismatch(name, value, leaf, layout)
+        if np.iscomplexobj(value):
+            raise TypeError(f"{name}{layout.path(leaf.position)} is complex; it must be real.")
+    return values
+
+
+def for_each_leaf(values: Sequence[Any], layout: Layout) -> Sequence[Any]:
+    """What `spread` returned, with a value for every leaf."""
+    return list(values) * len(layout.leaves) if len(values) == 1 else values
+
+
+def like_params(name: str, given: PyTree, layout: Layout) -> list[Any]:
+    """The optimised leaves of a tree that must have the shapes of params, such as a gradient."""
+    values = _per_leaf(name, given, layout, math.nan)
+    for value, leaf in zip(values, layout.leaves, strict=True):
+        if value is math.nan:
+            raise ValueError(f"{name}{layout.path(leaf.position)} is None, but that leaf of params is optimised.")
+        if np.shape(value) != leaf.shape:
+            raise _mismatch(name, value, leaf, layout)
+        if np.iscomplexobj(value) and not leaf.is_complex:
+            raise TypeError(f"{name}{layout.path(leaf.position)} is complex, but that leaf of params is real.")
+    return values

@@ -1,5 +1,8 @@
 """L-BFGS for JAX: any pytree, bounds, `jit`, `vmap`, `grad` and sharding. Start with `run`."""
 
+import importlib
+from types import ModuleType
+
 from jaxlbfgs._ask_tell import ask, init, step, tell
 from jaxlbfgs._result import Result
 from jaxlbfgs._run import run
@@ -7,3 +10,10 @@ from jaxlbfgs._state import State, Trace
 from jaxlbfgs._status import Status
 
 __all__ = ["Result", "State", "Status", "Trace", "ask", "init", "run", "step", "tell"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import on first use the modules that need SciPy, Optax or Matplotlib."""
+    if name in ("optax", "plot", "scipy"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -142,9 +142,7 @@ def network() -> Model:
     splits = np.cumsum([layer.size for layer in layers])[:-1]
 
     def u(weights: Array, point: Array) -> Array:
-        *hidden, last = (
-            w.reshape(-1, b) for w, (_, b) in zip(jnp.split(weights, splits), shapes, strict=True)
-        )
+        *hidden, last = (w.reshape(-1, b) for w, (_, b) in zip(jnp.split(weights, splits), shapes, strict=True))
         h = 2 * point - 1
         for layer in hidden:
             h = jnp.tanh(h @ layer[:-1] + layer[-1])

@@ -1,0 +1,53 @@
+"""Tests run in float64, on four CPU devices, and without implicit broadcasting between ranks.
+
+Markers change that for one test or, through `pytestmark`, for a module.
+"""
+
+import jax
+import pytest
+
+SETTINGS = {
+    "jax_enable_x64": True,
+    "jax_numpy_rank_promotion": "raise",
+    "jax_numpy_dtype_promotion": "standard",
+}
+MARKERS = {
+    "x32": ("jax_enable_x64", False),
+    "rank_promotion": ("jax_numpy_rank_promotion", "allow"),
+    "strict_dtypes": ("jax_numpy_dtype_promotion", "strict"),
+}
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def apply(settings):
+    for name, value in settings.items():
+        jax.config.update(name, value)
+
+
+def pytest_configure(config):
+    apply(SETTINGS)
+    for marker, (name, value) in MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: run with {name}={value}")
+
+
+@pytest.fixture(autouse=True)
+def _settings(request):
+    apply(dict(setting for marker, setting in MARKERS.items() if request.node.get_closest_marker(marker)))
+    yield
+    apply(SETTINGS)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA is asked for a program."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -50,6 +50,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
+def is_key(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def real_dtype(dtype: Any) -> np.dtype:
     return jnp.finfo(dtype).dtype
 

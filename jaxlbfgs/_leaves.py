@@ -17,6 +17,12 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def spans_processes(tree: PyTree) -> bool:
+    """Whether part of `tree` lives on the devices of another process."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return jax.process_count() > 1 and not all(array.is_fully_addressable for array in arrays)
+
+
 def _kind(leaf: Any) -> str:
     """One of "float" (complex too), "integer" and "other"."""
     if is_array(leaf):

@@ -1,7 +1,6 @@
 """`run`: a whole solve in one call."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jaxlbfgs._objective import cacheable, trace_objective
 from jaxlbfgs._options import UNLIMITED
 from jaxlbfgs._program import Program, call_compiled
 from jaxlbfgs._result import Result
-from jaxlbfgs._start import NO_AUX, start, with_aux
+from jaxlbfgs._start import start, with_aux
 from jaxlbfgs._state import State
 
 
@@ -92,7 +91,7 @@ def run(
         trace=trace,
     )
     objective = trace_objective(fun, state, args, has_aux, gradient)
-    return solve(objective, with_aux(replace(state, aux=NO_AUX), objective.output_shapes().aux))
+    return solve(objective, with_aux(state, objective.output_shapes().aux, may_change=True))
 
 
 def solve(objective: Program, state: State) -> Result:

@@ -50,15 +50,18 @@ def require_single(state: State, name: str) -> None:
         raise ValueError(f"{name} holds a batch of solves, of shape {shape}. Make this call under jax.vmap too.")
 
 
-def with_aux(state: State, like: Aux) -> State:
-    """Make room in `state` for an auxiliary output with the structure, shapes and dtypes of `like`."""
+def with_aux(state: State, like: Aux, *, may_change: bool = False) -> State:
+    """Make room in `state` for an auxiliary output with the structure, shapes and dtypes of `like`.
+
+    These `may_change` only where the next evaluation is at the iterate, and so replaces what the state holds.
+    """
 
     def describe(aux: Aux) -> Any:
         return aux.skeleton, [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype, True)) for a in aux.data]
 
     if describe(state.aux) == describe(like):
         return state
-    if state.aux.skeleton != NO_AUX.skeleton:
+    if state.aux.skeleton != NO_AUX.skeleton and not may_change:
         raise TypeError(
             "aux must keep its structure, shapes and dtypes from one evaluation to the next, but changed from "
             f"{state.aux.skeleton[0]} with {describe(state.aux)[1]} to {like.skeleton[0]} with {describe(like)[1]}."

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxlbfgs._eager import solve_eagerly
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced
 from jaxlbfgs._loop import advance
+from jaxlbfgs._monitor import UNWATCHED, Watching
 from jaxlbfgs._objective import cacheable, trace_objective
 from jaxlbfgs._options import UNLIMITED
 from jaxlbfgs._program import Program, call_compiled
 from jaxlbfgs._result import Result
 from jaxlbfgs._start import start, with_aux
 from jaxlbfgs._state import State
+from jaxlbfgs._traced import solve_watched
 
 
 def run(
@@ -37,10 +40,13 @@ def run(
     max_evaluations: Any = None,
     max_line_search: Any = None,
     trace: int = 0,
+    progress: bool = False,
+    callback: Callable[[Result], Any] | None = None,
 ) -> Result:
     """Minimise `fun(params, *args)`.
 
     A numerical outcome never raises: read `result.converged`, and `result.message` for the reason.
+    Ctrl-C raises `KeyboardInterrupt` as usual, and `jaxlbfgs.interrupted()` then has the best point so far.
 
     Args:
         fun: A function that JAX can trace, returning a real scalar. It is traced once per call.
@@ -66,6 +72,9 @@ def run(
         max_evaluations: For this call, counting the one at the start. No limit by default.
         max_line_search: Trials in one line search; 30 by default.
         trace: Record this many iterations in `result.trace`.
+        progress: Show a bar with the value and the gradient's norm. A batch under `vmap` shares one bar.
+        callback: Called on the host with the `Result` at each accepted iterate, under `jit` and `vmap` too. It
+            stops the solve, with `Status.STOPPED`, by returning True or by raising `StopIteration`.
 
     Example:
         >>> import jax.numpy as jnp, jaxlbfgs
@@ -90,12 +99,17 @@ def run(
         max_line_search=max_line_search,
         trace=trace,
     )
+    watching = Watching.read(progress, callback, max_iterations)
     objective = trace_objective(fun, state, args, has_aux, gradient)
     return solve(objective, with_aux(state, objective.output_shapes().aux, may_change=True))
 
 
-def solve(objective: Program, state: State) -> Result:
+def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:
     """Run to the end. `state` is consumed."""
+    objective = cacheable(objective, state.trial)
+    if not is_traced((objective, state)):
+        return solve_eagerly(objective, state, watching)
+    if watching.wanted:
+        return solve_watched(objective, state, watching)
     never = np.asarray(UNLIMITED, np.int32)
-    donate = not is_traced((objective, state))
-    return call_compiled(advance, cacheable(objective, state.trial), state, never, never, donate=donate)
+    return call_compiled(advance, objective, state, never, never)

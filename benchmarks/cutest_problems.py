@@ -1,7 +1,9 @@
 """The unconstrained and bounded CUTEst problems of `sif2jax`, as flat objectives.
 
 Importing `sif2jax` takes about a minute, so the first call exports each objective's value and gradient to
-`benchmarks/results/`, and later calls read them from there. `python -m benchmarks.cutest_problems` lists them.
+`benchmarks/results/`, and later calls read them from there.
+
+`python -m benchmarks.cutest_problems` lists the problems.
 """
 
 import pickle
@@ -86,9 +88,7 @@ def _export(source: Any, dtype: str) -> tuple[str, bytearray, np.ndarray, np.nda
         x0, unravel = flat(start), ravel_pytree(start)[1]
         bounds = getattr(source, "bounds", None) or (-np.inf, np.inf)
         lower, upper = (np.broadcast_to(flat(bound), x0.shape).copy() for bound in bounds)
-        both = jax.value_and_grad(
-            lambda x: jnp.asarray(source.objective(unravel(x), args), dtype).reshape(())
-        )
+        both = jax.value_and_grad(lambda x: jnp.asarray(source.objective(unravel(x), args), dtype).reshape(()))
         program = export.export(jax.jit(both))(x0).serialize()
     return source.name, program, np.clip(x0, lower, upper), lower, upper
 

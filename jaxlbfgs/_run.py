@@ -101,7 +101,7 @@ def run(
     )
     watching = Watching.read(progress, callback, max_iterations)
     objective = trace_objective(fun, state, args, has_aux, gradient)
-    return solve(objective, with_aux(state, objective.output_shapes().aux, may_change=True))
+    return solve(objective, with_aux(state, objective.output_shapes().aux, may_change=True), watching)
 
 
 def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._layout import PyTree, is_array
+from jaxlbfgs._layout import PyTree, is_array, snapshot
 from jaxlbfgs._leaves import like_params
 from jaxlbfgs._loop import advance
 from jaxlbfgs._objective import cacheable, check_value, trace_objective
@@ -81,7 +81,7 @@ _tell_copied, _tell_donated = jax.jit(_tell), jax.jit(_tell, donate_argnums=0)
 
 def _as_aux(aux: PyTree) -> Aux:
     skeleton, data = split(aux, lambda leaf: is_array(leaf) or isinstance(leaf, int | float | complex))
-    return Aux(skeleton, [leaf if is_array(leaf) else np.asarray(leaf) for leaf in data])
+    return Aux(skeleton, [snapshot(leaf) if is_array(leaf) else np.asarray(leaf) for leaf in data])
 
 
 def step(

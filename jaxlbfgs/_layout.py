@@ -50,6 +50,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
+def snapshot(leaf: Any) -> Any:
+    """A copy of a NumPy array. JAX reads it some time after the call returns, when it may have been refilled."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 def is_key(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

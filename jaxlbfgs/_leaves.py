@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._layout import Layout, Leaf, PyTree, Static, is_array
+from jaxlbfgs._layout import Layout, Leaf, PyTree, Static, is_array, snapshot
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -39,9 +40,11 @@ def _kind_of_dtype(dtype: Any) -> str:
     return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
 
 
-def _is_python_number(leaf: Any) -> bool:
-    """A Python scalar, or what `jit` makes of one."""
-    return not is_array(leaf) or (leaf.ndim == 0 and getattr(leaf, "weak_type", False))
+def _firmness(leaf: Any) -> int:
+    """0 for a Python number, 1 for what `jit` makes of one, and 2 for any other array."""
+    if not is_array(leaf):
+        return 0
+    return 1 if leaf.ndim == 0 and getattr(leaf, "weak_type", False) else 2
 
 
 def _mesh_sharding(leaf: Any) -> Any:
@@ -57,14 +60,13 @@ def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
     """
     flat, tree = jax.tree.flatten(params)
     kinds = [_kind(leaf) for leaf in flat]
-    floats = [leaf for leaf, kind in zip(flat, kinds, strict=True) if kind == "float"]
-    only_numbers = all(map(_is_python_number, floats))
+    floats = {_firmness(leaf) for leaf, kind in zip(flat, kinds, strict=True) if kind == "float"}
     leaves, active, constants, carried = [], [], [], {}
     for position, (leaf, kind) in enumerate(zip(flat, kinds, strict=True)):
-        if kind == "integer" and only_numbers and (not floats or _is_python_number(leaf)):
+        if kind == "integer" and (not floats or max(floats) <= _firmness(leaf) < 2):
             leaf, kind = leaf.astype(float) if is_array(leaf) else float(leaf), "float"
         if kind == "float":
-            leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            leaf = leaf if isinstance(leaf, jax.Array) else snapshot(np.asarray(leaf))
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
             leaves.append(Leaf(position, leaf.shape, dtype, _mesh_sharding(leaf)))
             active.append(leaf)
@@ -74,7 +76,7 @@ def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
             path = Layout(tree, (), (), ()).path(position)
             raise TypeError(f"params{path} is a {type(leaf).__name__}; convert it with np.asarray or jnp.asarray.")
         elif is_array(leaf) and leaf.dtype.kind in "biufc":
-            carried[position] = leaf
+            carried[position] = snapshot(leaf)
         else:
             constants.append((position, Static(leaf)))
     if not leaves:
@@ -94,8 +96,8 @@ def _children(node: PyTree) -> tuple[list[Any], Any]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
-def _distribute(name: str, given: PyTree, wanted: PyTree, path: str = "") -> Iterator[tuple[int, Any]]:
-    """Pair each `Leaf` of the tree `wanted` with its part of `given`, a prefix of that tree."""
+def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: str = "") -> Iterator[tuple[int, Any]]:
+    """Pair each `Leaf` of the tree `wanted` with its part of `given`. A `prefix` may end above the leaves."""
     leaves = jax.tree.leaves(wanted)
     if isinstance(wanted, Leaf) or given is None or not leaves:
         yield from ((leaf.position, given) for leaf in leaves)
@@ -105,7 +107,7 @@ def _distribute(name: str, given: PyTree, wanted: PyTree, path: str = "") -> Ite
     if is_sequence and is_array(given) and given.ndim == 1 and not any(leaf.shape for leaf in leaves):
         given = list(given)  # An array for a list of scalars: an entry each.
     parts, given_structure = _children(given)
-    if parts and jax.tree_util.treedef_is_leaf(given_structure):
+    if prefix and parts and jax.tree_util.treedef_is_leaf(given_structure):
         yield from ((leaf.position, given) for leaf in leaves)
         return
     interchangeable = is_sequence and type(given) in (list, tuple) and len(parts) == len(targets)
@@ -116,7 +118,7 @@ def _distribute(name: str, given: PyTree, wanted: PyTree, path: str = "") -> Ite
         )
     keyed = jax.tree_util.tree_leaves_with_path(wanted, is_leaf=lambda child: child is not wanted)
     for part, (key, target) in zip(parts, keyed, strict=True):
-        yield from _distribute(name, part, target, path + jax.tree_util.keystr(key))
+        yield from _distribute(name, part, target, prefix, path + jax.tree_util.keystr(key))
 
 
 def _as_numbers(value: Any, missing: float) -> Any:
@@ -128,21 +130,25 @@ def _as_numbers(value: Any, missing: float) -> Any:
         return jnp.asarray(parts) if is_traced(parts) else np.asarray(parts)
     if isinstance(value, numbers.Number) and not is_array(value):
         return value if isinstance(value, complex) else float(value)  # type: ignore[arg-type]
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+    return value if isinstance(value, jax.Array) else snapshot(np.asarray(value))
 
 
-def _per_leaf(name: str, given: PyTree, layout: Layout, missing: float) -> list[Any]:
-    found = dict(_distribute(name, given, layout.merge(layout.leaves)))
+def _per_leaf(name: str, given: PyTree, layout: Layout, missing: float | None) -> list[Any]:
+    """One value for each optimised leaf. Only with a `missing` value may `given` be a prefix, or hold None."""
+    found = dict(_distribute(name, given, layout.merge(layout.leaves), prefix=missing is not None))
     values = []
     for leaf in layout.leaves:
         value = found[leaf.position]
+        if value is None and missing is None:
+            raise ValueError(f"{name}{layout.path(leaf.position)} is None, but that leaf of params is optimised.")
         try:
-            array = _as_numbers(value, missing)
+            array = _as_numbers(value, math.nan if missing is None else missing)
             numeric = not is_array(array) or _kind_of_dtype(array.dtype) != "other" or array.dtype == bool
         except ValueError:  # a ragged list
             numeric = False
         if not numeric:
-            raise TypeError(f"{name}{layout.path(leaf.position)} must be a number or an array, not {value!r}.")
+            path = layout.path(leaf.position)
+            raise TypeError(f"{name}{path} must be a number or an array, not {reprlib.repr(value)}.")
         values.append(array)
     return values
 
@@ -178,10 +184,8 @@ def for_each_leaf(values: Sequence[Any], layout: Layout) -> Sequence[Any]:
 
 def like_params(name: str, given: PyTree, layout: Layout) -> list[Any]:
     """The optimised leaves of a tree that must have the shapes of params, such as a gradient."""
-    values = _per_leaf(name, given, layout, math.nan)
+    values = _per_leaf(name, given, layout, None)
     for value, leaf in zip(values, layout.leaves, strict=True):
-        if value is math.nan:
-            raise ValueError(f"{name}{layout.path(leaf.position)} is None, but that leaf of params is optimised.")
         if np.shape(value) != leaf.shape:
             raise _mismatch(name, value, leaf, layout)
         if np.iscomplexobj(value) and not leaf.is_complex:

@@ -105,8 +105,17 @@ def evaluate(objective: Program, x: Vector) -> Evaluation:
         output = objective(x)
         return output.value, output.aux
 
-    differentiate = jax.value_and_grad(value_and_aux, has_aux=True)
-    (value, aux), g = differentiate(x) if shapes.mode == "reverse" else _forward(value_and_aux, x)
+    try:
+        if shapes.mode == "reverse":
+            (value, aux), g = jax.value_and_grad(value_and_aux, has_aux=True)(x)
+        else:
+            (value, aux), g = _forward(value_and_aux, x)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        error.add_note(
+            f'jaxlbfgs was differentiating fun with gradient="{shapes.mode}". A lax.while_loop needs "forward", '
+            'a custom_vjp needs "reverse", and a callback needs "given".'
+        )
+        raise
     return Evaluation(value, g, aux)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
 
@@ -18,6 +19,7 @@ from jaxlbfgs._stopping import Limits
 from jaxlbfgs._vector import Vector, scalar_dtype
 
 UNLIMITED = 2**31 - 1
+MOST_TRACE = 10**8
 MOST_DENSE_UNKNOWNS = 20_000
 MOST_MEMORY = 4096  # The model holds a few m-by-m arrays, and loops over m at every iteration.
 
@@ -78,7 +80,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
         method=method,
         memory=memory,
         line_search=line_search,
-        trace=_size("trace", options.get("trace") or 0, 0, UNLIMITED),
+        trace=_size("trace", options.get("trace", 0), 0, MOST_TRACE),
         bounds=None if bounds is None else read_bounds(bounds, layout),
         l1=None if l1 is None else _l1(l1, layout),
         scale=None if scale is None else _scale(scale, layout),
@@ -92,7 +94,7 @@ def _size(name: str, value: Any, least: int, most: int) -> int:
     if is_traced(value):
         raise TypeError(f"{name} sets the size of an array, so it cannot be traced. Under jit, make it static.")
     if _scalar(name, value, least, whole=True) > most:
-        raise ValueError(f"{name} must be at most {most}, not {value!r}.")
+        raise ValueError(f"{name} must be at most {most:,}, not {value!r}.")
     return int(value)
 
 
@@ -104,7 +106,9 @@ def _scalar(name: str, value: Any, least: float = -math.inf, whole: bool = False
         raise TypeError(f"{name} must be {kind}, not {value!r}.")
     if is_traced(value):
         value = value.astype(scalar_dtype())
-        return jnp.where(value < UNLIMITED, value.astype(jnp.int32), UNLIMITED) if whole else value
+        if not whole:
+            return value
+        return jnp.where(value >= UNLIMITED, UNLIMITED, jnp.where(value >= 0, value, -1).astype(jnp.int32))  # NaN too
     number = float(value)
     if not number >= least or (whole and number < math.inf and not number.is_integer()):
         raise ValueError(f"{name} must be {kind}{f' of at least {least}' if least > -math.inf else ''}, not {value}.")
@@ -197,20 +201,23 @@ def _looks_like_pairs(bounds: Any, layout: Layout) -> bool:
     ends = [end for pair in bounds for end in pair]
     if not all(end is None or isinstance(end, numbers.Real) for end in ends):
         return False
+    if len(bounds) != 2 or (isinstance(bounds, list) and isinstance(bounds[0], tuple)):
+        return True
     ordered = all(low is None or high is None or low < high for low, high in bounds)
     return ordered and (isinstance(bounds, list) or (isinstance(bounds[0], tuple) and len(layout.leaves) == 1))
 
 
 def read_bounds(bounds: Any, layout: Layout) -> tuple[list[Any] | None, list[Any] | None]:
     if isinstance(bounds, tuple | list) and _looks_like_pairs(bounds, layout):
-        lower, upper = (list(side) for side in zip(*bounds, strict=True))
+        lower, upper = (reprlib.repr(list(side)) for side in zip(*bounds, strict=True))
         raise ValueError(
             f"bounds must be (lower, upper), but looks like one (min, max) pair for each unknown. "
             f"If so, pass bounds=({lower}, {upper}). If not, pass a tuple of two arrays."
         )
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(
-            f"bounds must be a tuple (lower, upper), each None, a scalar or a pytree like params, not {bounds!r}."
+            "bounds must be a tuple (lower, upper), each None, a scalar or a pytree like params, "
+            f"not {reprlib.repr(bounds)}."
         )
     sides: list[list[Any] | None] = []
     for i, (side, missing) in enumerate(zip(bounds, (-math.inf, math.inf), strict=True)):

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxlbfgs._layout import PyTree, Static, is_array
+from jaxlbfgs._layout import PyTree, Static, is_array, snapshot
 from jaxlbfgs._record import record, static
 from jaxlbfgs._vector import Vector
 
@@ -130,7 +130,7 @@ def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = ()) -> P
 
     closed = jax.make_jaxpr(flat)(data, like)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
-    return Program(Code(jaxpr, outputs[0]), (*closed.consts, *data))
+    return Program(Code(jaxpr, outputs[0]), tuple(map(snapshot, (*closed.consts, *data))))
 
 
 def call_compiled(driver: Callable[..., Any], program: Program, state: Any, *rest: Any, donate: bool = False) -> Any:

@@ -1,22 +1,24 @@
 """Products with the objective's true Hessian, and a way to compile code that takes them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._objective import evaluate
 from jaxlbfgs._program import Program, call_compiled, trace
-from jaxlbfgs._vector import Vector, each
+from jaxlbfgs._state import Problem
+from jaxlbfgs._vector import Vector, each, scalar
 
 Product = Callable[[Vector], Vector]
 
 
 def zero_where(mask: Vector | None, v: Vector) -> Vector:
-    return v if mask is None else each(lambda m, block: jnp.where(m, 0, block), mask, v)
+    return v if mask is None else each(lambda m, block: jnp.where(m, block.dtype.type(0), block), mask, v)
 
 
 def obstacle(function: Callable[..., Any], *args: PyTree) -> Exception | None:
@@ -53,20 +55,42 @@ def hessian_mode(objective: Program, like: Vector) -> Callable[[Program, Vector]
     return _reverse if obstacle(lambda x: _reverse(objective, x)(x), like) is None else reason
 
 
-def restrict(product: Product, walled: Vector | None) -> Product:
-    """`product`, with zero rows and columns where `walled` is set."""
-    return lambda v: zero_where(walled, product(zero_where(walled, v)))
+def by_differences(function: Callable[[Vector], PyTree], x: Vector, problem: Problem, stretch: float = 1) -> Any:
+    """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds.
 
-
-def hessian_product(objective: Program, x: Vector, walled: Vector | None = None) -> Product:
-    """`v -> H v` at `x`, on the variables that are not `walled`. The products share one gradient evaluation.
-
-    Raises TypeError if JAX cannot differentiate the gradient.
+    No unknown moves by more than eps^(1/3) of its size, and none counts as smaller than eps^(1/6) of the largest.
     """
-    mode = hessian_mode(objective, x)
-    if isinstance(mode, Exception):
-        raise TypeError(f"This needs second derivatives of fun, which JAX cannot take: {mode}") from mode
-    return restrict(mode(objective, x), walled)
+    eps, box = problem.layout.eps, problem.box
+    largest = jnp.maximum(x.max_abs(), eps ** (1 / 6) * problem.typical.max_abs())
+    least = (eps ** (1 / 6) * jnp.where(largest > 0, largest, 1)).astype(x.dtype)
+    span = each(lambda block: jnp.maximum(abs(block), least), x) * eps ** (1 / 3)
+    for bound in (box.lower, box.upper):
+        span = span if bound is None else each(jnp.minimum, span, abs(x - bound) / 4)
+
+    def derivative(v: Vector) -> PyTree:
+        reach = each(lambda v, span: jnp.where(v == 0, 0, v / span), v, span).max_abs()
+        step = stretch / jnp.where(reach > 0, reach, 1)
+        ends = lax.map(lambda side: function(x + v * (side * step)), scalar([1, -1]))
+        return jax.tree.map(lambda end: (end[0] - end[1]) / (2 * step).astype(end.dtype), ends)
+
+    return derivative
+
+
+class Hessian(NamedTuple):
+    """The Hessian on the free variables. Where JAX cannot differentiate the gradient, differences stand in."""
+
+    objective: Program
+    problem: Problem
+    walled: Vector | None
+    mode: Callable[[Program, Vector], Product] | Exception
+
+    def at(self, x: Vector, stretch: float = 1) -> Product:
+        """`v -> H v`. Another `stretch` gives differences an independent error."""
+        if isinstance(self.mode, Exception):
+            product = by_differences(lambda x: evaluate(self.objective, x).g, x, self.problem, stretch)
+        else:
+            product = self.mode(self.objective, x)
+        return lambda v: zero_where(self.walled, product(zero_where(self.walled, v)))
 
 
 def call_differentiating(driver: Callable[..., Any], objective: Program, *rest: PyTree) -> Any:

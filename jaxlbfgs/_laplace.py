@@ -1,0 +1,114 @@
+"""The inverse of the true Hessian at a solution, from an eigendecomposition or from linear solves."""
+
+import enum
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlbfgs._hessian import Product
+from jaxlbfgs._newton import MOST_DRIFT, Newton, Solution, curvature_model, ended_well
+from jaxlbfgs._objective import evaluate
+from jaxlbfgs._program import Program
+from jaxlbfgs._record import record
+from jaxlbfgs._state import State
+from jaxlbfgs._vector import HIGHEST, Vector, each
+
+BATCH = 32  # Hessian products taken at once, which bounds their memory.
+ROUNDING = 16  # An eigenvalue below this many eps of the largest is zero.
+MOST_DOUBT = 0.1  # The share of a variance that may hang on eigenvalues that count as zero.
+MOST_DISTANCE = 0.3  # From x to the minimum, in standard errors.
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    UNSOLVED = 1
+    NOT_STATIONARY = 2
+    NOT_A_MINIMUM = 3
+
+
+@record
+class Spectrum:
+    """H^-1 = W diag(variance) W', in the order of `Vector.ravel`."""
+
+    W: jax.Array
+    variance: jax.Array  # zero for a flat direction
+    doubt: jax.Array  # for a flat direction, the least variance that it may have
+
+    def solve(self, b: Vector) -> Solution:
+        c = jnp.dot(b.ravel(), self.W, precision=HIGHEST)
+        u = b.full(0) + b.unravel(jnp.dot(self.W, c * self.variance, precision=HIGHEST))
+        return Solution(u, self.determines(c))
+
+    def determines(self, c: jax.Array) -> jax.Array:
+        """Whether the combination with the coordinates `c`, along its last axis, keeps clear of the flat directions."""
+        doubt, variance = (jnp.dot(c * c, part, precision=HIGHEST) for part in (self.doubt, self.variance))
+        return doubt <= MOST_DOUBT * variance
+
+
+class Survey(NamedTuple):
+    fault: jax.Array
+    distance: jax.Array  # from x to the minimum of the quadratic model, in standard errors
+    held: Vector  # at a bound, or at zero under L1
+    fixed: Vector  # between equal bounds
+    undetermined: Vector
+    spectrum: Spectrum | None
+
+
+def survey_densely(objective: Program, state: State) -> Survey:
+    return _survey(objective, state, dense=True)
+
+
+def survey_by_solves(objective: Program, state: State) -> Survey:
+    return _survey(objective, state, dense=False)
+
+
+def _survey(objective: Program, state: State, dense: bool) -> Survey:
+    value, g, _ = evaluate(objective, state.x)  # It need not be scaled like the function that was minimised.
+    newton = Newton(objective, replace(state, g=g))
+    r, none, box = newton.gradient(g), state.x.full(False, bool), state.problem.box
+    if dense:
+        spectrum, minimum = _decompose(newton)
+        step = spectrum.solve(r).u
+        undetermined = each(jnp.logical_or, none, none.unravel(~spectrum.determines(spectrum.W)))
+    else:
+        spectrum, step = None, newton.solve(r).u
+        undetermined, minimum = newton.undetermined(ended_well(state))
+    decrement = r.dot(step)
+    near = decrement <= MOST_DISTANCE**2 + ROUNDING * newton.eps * abs(value)
+    faults = {Fault.UNSOLVED: ~ended_well(state), Fault.NOT_A_MINIMUM: ~minimum, Fault.NOT_STATIONARY: ~near}
+    fault = jnp.select(list(faults.values()), [jnp.int32(fault.value) for fault in faults], jnp.int32(0))
+    fixed = none
+    if box.lower is not None and box.upper is not None:
+        fixed = each(lambda none, lower, upper: none | (lower == upper), none, box.lower, box.upper)
+    undetermined = each(lambda mask: mask & (fault == 0), undetermined)
+    return Survey(fault, jnp.sqrt(decrement), newton.walled or none, fixed, undetermined, spectrum)
+
+
+def _decompose(newton: Newton) -> tuple[Spectrum, jax.Array]:
+    """The spectrum, and whether it is that of a minimum. Scaling to a unit diagonal makes it free of units."""
+    x, hessian = newton.state.x, newton.hessian
+    size = newton.state.problem.layout.size
+    batch = None if isinstance(hessian.mode, Exception) else min(size, BATCH)  # A callback may have no vmap.
+
+    def times(product: Product, rows: jax.Array) -> jax.Array:
+        return lax.map(lambda row: product(x.full(0) + x.unravel(row)).ravel(), rows, batch_size=batch)
+
+    free = jnp.ones(size, bool) if newton.walled is None else ~newton.walled.ravel()
+    product = hessian.at(x)
+    H = times(product, jnp.eye(size, dtype=x.dtype)) + jnp.diag((~free).astype(x.dtype))
+    diagonal = abs(jnp.diagonal(H))
+    unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    eigenvalues, V = jnp.linalg.eigh(unit[:, None] * H * unit[None, :])
+    W = jnp.where(free, unit, 0)[:, None] * V
+
+    # An eigenvalue that is zero at the exact minimum is only as small as the gradient, but changes with it.
+    nearby = newton.nearby(product, curvature_model(newton.state, newton.walled))
+    again = (times(hessian.at(nearby, stretch=2), W.T) * W.T).sum(1) + jnp.where(free[:, None], 0, V * V).sum(0)
+    rounding = ROUNDING * newton.eps * jnp.maximum(abs(eigenvalues).max(), 1)
+    flat = (abs(eigenvalues) <= rounding) | (abs(again - eigenvalues) > MOST_DRIFT * abs(eigenvalues))
+    most = jnp.maximum(jnp.maximum(abs(eigenvalues), abs(again)), rounding)
+    spectrum = Spectrum(W, jnp.where(flat, 0, 1 / eigenvalues), jnp.where(flat, 1 / most, 0))
+    return spectrum, ((flat | (eigenvalues > 0)) & jnp.isfinite(again)).all()

@@ -4,14 +4,33 @@ import importlib
 from types import ModuleType
 
 from jaxlbfgs._ask_tell import ask, init, step, tell
+from jaxlbfgs._check_gradient import check_gradient
 from jaxlbfgs._checkpoint import load, save
+from jaxlbfgs._covariance import covariance
+from jaxlbfgs._diagnose import diagnose
 from jaxlbfgs._interrupt import interrupted
 from jaxlbfgs._result import Result
 from jaxlbfgs._run import run
 from jaxlbfgs._state import State, Trace
 from jaxlbfgs._status import Status
 
-__all__ = ["Result", "State", "Status", "Trace", "ask", "init", "interrupted", "load", "run", "save", "step", "tell"]
+__all__ = [
+    "Result",
+    "State",
+    "Status",
+    "Trace",
+    "ask",
+    "check_gradient",
+    "covariance",
+    "diagnose",
+    "init",
+    "interrupted",
+    "load",
+    "run",
+    "save",
+    "step",
+    "tell",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

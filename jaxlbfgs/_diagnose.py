@@ -1,0 +1,172 @@
+"""`diagnose`: say in plain words what, if anything, went wrong with a solve."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlbfgs._check_gradient import paragraph
+from jaxlbfgs._hessian import obstacle
+from jaxlbfgs._layout import PyTree
+from jaxlbfgs._objective import evaluate
+from jaxlbfgs._probe import Probe, compiled, is_pair, require_concrete, traced, untraced
+from jaxlbfgs._program import Program
+from jaxlbfgs._result import Result
+from jaxlbfgs._state import State
+from jaxlbfgs._status import Status
+from jaxlbfgs._verdicts import Finding, Solve, judge
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What `diagnose` found. It is true if nothing is wrong, and prints as a report."""
+
+    status: Status
+    value: float
+    findings: tuple[Finding, ...]
+    """Each has a `verdict`, the `leaves` concerned, and a `text`."""
+    notes: tuple[str, ...]
+    """Things worth knowing that did no harm."""
+    evaluations: int
+    """How many the diagnosis took, not counting exact Hessian-vector products."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    @property
+    def verdicts(self) -> tuple[str, ...]:
+        """The names of the findings, such as `"saddle"`."""
+        return tuple(finding.verdict for finding in self.findings)
+
+    @property
+    def leaves(self) -> tuple[str, ...]:
+        """The leaves that the findings name, such as `"params['w']"`."""
+        return tuple(dict.fromkeys(leaf for finding in self.findings for leaf in finding.leaves))
+
+    @property
+    def better_params(self) -> PyTree:
+        """With "saddle", "plateau" or "stopped_early": a point with a lower value, if one was found. Else None."""
+        return next((f.suggestion for f in self.findings if f.verdict in ("saddle", "plateau", "stopped_early")), None)
+
+    @property
+    def scale(self) -> PyTree:
+        """With "bad_scaling": a `scale` for `run` that evens out the curvatures. Else None."""
+        return next((f.suggestion for f in self.findings if f.verdict == "bad_scaling"), None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        summary = ", ".join(self.verdicts) or "nothing wrong was found"
+        lines = [f"{self.status.name} at value {self.value:.9g}: {summary}."]
+        for title, text in (*((f.verdict, f.text) for f in self.findings), *(("note", note) for note in self.notes)):
+            lines += [f"{title}:", paragraph(text, "  ")]
+        return "\n".join(lines)
+
+
+def diagnose(
+    fun: Callable[..., Any],
+    result: Result | State,
+    args: Any = (),
+    *,
+    has_aux: bool | None = None,
+    gradient: str | None = None,
+    traceable: bool = True,
+) -> Diagnosis:
+    """Probe `fun` around a result, within its bounds, and say what went wrong. A healthy solve gets no verdict.
+
+    The verdicts are "wrong_gradient", "noisy", "non_finite", "saddle", "plateau", "kink", "stopped_early",
+    "precision", "bad_scaling", "unbounded", "unfinished" and "invalid_input". It takes a few hundred evaluations.
+
+    Args:
+        fun, args: Those of the solve.
+        result: One solve's `Result` or `State`. It supplies the bounds, `l1` and `scale`.
+        has_aux, gradient: As in `run`. By default they are read from `result` and from what `fun` returns.
+        traceable: False for a function that JAX cannot trace. It is then called on concrete arrays, and must
+            return `(value, grad)` or `((value, aux), grad)`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxlbfgs
+        >>> fun = lambda x: (x[0] * x[1] - 1) ** 2
+        >>> jaxlbfgs.diagnose(fun, jaxlbfgs.run(fun, jnp.zeros(2))).verdicts
+        ('saddle',)
+    """
+    if not isinstance(result, Result | State):
+        raise TypeError(
+            f"result must be a Result or a State, not a {type(result).__name__}. The order is (fun, result, args)."
+        )
+    require_concrete("diagnose", result, args)
+    result = result.result() if isinstance(result, State) else result
+    if result.status.ndim:
+        raise ValueError(
+            f"result holds a batch of solves, of shape {result.status.shape}. "
+            "Diagnose one, with its own args: jax.tree.map(lambda leaf: leaf[i], result)."
+        )
+    state = result.state
+    solve = Solve(
+        status=Status(int(result.status)),
+        converged=bool(result.converged),
+        first=float(state.scalars.watch.first),
+        value=float(result.value),
+        evaluations=int(result.evaluations),
+        non_finite=int(state.scalars.non_finite),
+        default_rule=state.problem.limits.default_rule,
+        preconditioned=state.problem.precondition is not None,
+    )
+    if solve.status == Status.INVALID_INPUT:  # There may be no point within such bounds.
+        return Diagnosis(solve.status, solve.value, (Finding("invalid_input", (), result.message),), (), 0)
+    with np.errstate(all="ignore"):
+        if traceable:
+            probe, objective = _probe(fun, result, args, has_aux, gradient)
+        else:
+            probe, objective = Probe(untraced(fun, state, args, gradient), state), None
+        findings, notes = judge(probe, objective, solve)
+    return Diagnosis(solve.status, solve.value, tuple(findings), tuple(notes), probe.evaluations)
+
+
+def _probe(
+    fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | None, gradient: str | None
+) -> tuple[Probe, Program]:
+    """A result does not record how `fun` was called, so take the way that fits both."""
+    state = result.state
+    if has_aux is None or gradient is None:
+        found_aux, given = _convention(fun, result, args, has_aux, gradient)
+        has_aux, gradient = found_aux if has_aux is None else has_aux, gradient or ("given" if given else None)
+    if gradient is None:
+        objective = traced(fun, state, args, has_aux, "reverse")
+        if obstacle(lambda x: evaluate(objective, x).g, state.x) is None:
+            probe = Probe(compiled(objective, state), state)
+            # Forward mode stays finite past a NaN in an unused branch of `where`, and reverse mode does not.
+            if probe.is_finite(probe.here) or not np.isfinite(probe.flatten(state.g)).all() or not result.evaluations:
+                return probe, objective
+    objective = traced(fun, state, args, has_aux, gradient or "forward")
+    return Probe(compiled(objective, state), state), objective
+
+
+def _convention(
+    fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | None, gradient: str | None
+) -> tuple[bool, bool]:
+    """Whether `fun` returns an auxiliary output, and whether it returns a gradient."""
+    found = False, False
+
+    def inspect(*inputs: Any) -> float:
+        nonlocal found
+        if is_pair(output := fun(*inputs)):
+            if is_pair(output[0]):
+                found = True, True
+            elif gradient is not None:
+                found = gradient != "given", gradient == "given"
+            else:
+                is_aux = _shapes(output[1]) == _shapes(result.aux) if has_aux is None else has_aux
+                found = is_aux, not is_aux
+        return 0.0
+
+    traced(inspect if callable(fun) else fun, result.state, args, False, "reverse")
+    return found
+
+
+def _shapes(tree: PyTree) -> Any:
+    return jax.tree.structure(tree), [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(tree)]

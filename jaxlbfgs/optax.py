@@ -1,0 +1,261 @@
+"""L-BFGS as an Optax transformation. `docs/migrating.md` lists the differences from `optax.lbfgs`.
+
+An update is one iteration of the solver. What Optax adds is that the caller moves the parameters, by a sum that
+rounds, and may change them or the objective between updates.
+"""
+
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jaxlbfgs._layout import Layout, PyTree
+from jaxlbfgs._leaves import like_params
+from jaxlbfgs._objective import cacheable, check_value, evaluate, trace_objective
+from jaxlbfgs._options import Options
+from jaxlbfgs._program import Program, call_compiled, split
+from jaxlbfgs._reopen import reopen
+from jaxlbfgs._start import NO_AUX, start
+from jaxlbfgs._state import Aux, State
+from jaxlbfgs._transition import transition
+from jaxlbfgs._vector import Vector, each
+
+__all__ = ["LbfgsState", "LinesearchInfo", "lbfgs"]
+
+_OWN_SEARCH: Any = "built in"
+_SAMPLES = 1021  # of each array in a fingerprint
+
+
+class LinesearchInfo(NamedTuple):
+    num_linesearch_steps: jax.Array
+    """Evaluations of `value_fn` in the latest update."""
+
+
+class LbfgsState(NamedTuple):
+    """Nothing but arrays, so any checkpointer takes it. `optax.tree.get` finds each field by name."""
+
+    count: jax.Array  # type: ignore[assignment]
+    """Updates so far."""
+    params: PyTree
+    """Where the latest update leads."""
+    value: jax.Array
+    """`value_fn` at `params`. Infinite before the first update."""
+    grad: PyTree
+    """What `jax.grad(value_fn)` gives at `params`."""
+    gradient_norm: jax.Array
+    """The max-norm of the projected gradient, which unlike `grad` vanishes at a minimum on a bound."""
+    done: jax.Array
+    """Whether no step is left to take. Updates are then zero until the parameters or the objective change."""
+    info: LinesearchInfo
+    fingerprint: jax.Array
+    solver: tuple[jax.Array, ...]  # Flat, or `optax.tree.get` would find the solver's own "value" too.
+
+
+def lbfgs(
+    learning_rate: Any = None,
+    memory_size: int | None = None,
+    scale_init_precond: bool = True,
+    linesearch: Any = _OWN_SEARCH,
+    *,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    l1: PyTree = None,
+    scale: PyTree = None,
+    max_line_search: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.lbfgs`, and adds the `bounds`, `l1`, `scale` and `max_line_search` of `jaxlbfgs.run`.
+
+    Call `update(grad, state, params, value=value, grad=grad, value_fn=fun, **kwargs)`, where `fun(params, **kwargs)`
+    is the objective. The step follows from `fun` alone, so transformations earlier in a chain have no effect.
+    `memory_size` is the `memory` of `run`. The solver chooses its own step lengths and initial matrix, and warns if
+    given `learning_rate`, `scale_init_precond` or `linesearch`.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxlbfgs, optax
+        >>> fun = lambda x: jnp.sum((x - 3) ** 2)
+        >>> solver, params = jaxlbfgs.optax.lbfgs(bounds=(0, jnp.array([1, 5]))), jnp.zeros(2)
+        >>> state = solver.init(params)
+        >>> for _ in range(6):
+        ...     value, grad = optax.value_and_grad_from_state(fun)(params, state=state)
+        ...     updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=fun)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(params.round(3))
+        [1. 3.]
+    """
+    if linesearch is None:
+        raise ValueError("linesearch=None asks for fixed steps, but this solver always searches. Leave it out.")
+    given = {
+        "learning_rate": learning_rate is not None,
+        "scale_init_precond": not scale_init_precond,
+        "linesearch": linesearch is not _OWN_SEARCH,
+    }
+    if unused := [name for name in given if given[name]]:
+        warnings.warn(
+            f"jaxlbfgs.optax.lbfgs ignores {' and '.join(unused)}: it has its own line search and initial matrix.",
+            stacklevel=2,
+        )
+    # The caller's loop decides when to stop.
+    options = Options(bounds=bounds, l1=l1, scale=scale, memory=memory_size, max_line_search=max_line_search)
+    options.update({"gtol": 0.0, "max_iterations": math.inf})
+
+    def init(params: PyTree) -> LbfgsState:
+        solver = start(params, **options)
+        return _first_state(solver, _leaves(params, solver.problem.layout))
+
+    def update(
+        updates: PyTree,
+        state: LbfgsState,
+        params: PyTree = None,
+        *,
+        value: Any,
+        grad: PyTree,
+        value_fn: Callable[..., Any],
+        **kwargs: Any,
+    ) -> tuple[PyTree, LbfgsState]:
+        if params is None:
+            raise ValueError("L-BFGS needs params: call update(grad, state, params, value=, grad=, value_fn=).")
+        solver = _restore(state, jax.eval_shape(lambda params: start(params, **options), params))
+        layout = solver.problem.layout
+        objective = trace_objective(lambda p, kwargs: value_fn(p, **kwargs), solver, (kwargs,), False, "reverse")
+        given = (
+            _leaves(params, layout),
+            jnp.asarray(check_value(value, "value")).reshape(()),
+            like_params("grad", grad, layout),
+        )
+        return call_compiled(_update, cacheable(objective, solver.trial), solver, state._replace(solver=()), *given)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _leaves(params: PyTree, layout: Layout) -> list[Any]:
+    for position, leaf in enumerate(leaves := jax.tree.leaves(params)):
+        if not (
+            isinstance(leaf, float | complex) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact))
+        ):
+            raise TypeError(
+                f"params{layout.path(position)} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but every leaf must "
+                "be floating-point or complex. Convert it, or keep it out of params."
+            )
+    return [leaves[leaf.position] for leaf in layout.leaves]
+
+
+def _restore(state: LbfgsState, like: State) -> State:
+    shapes, tree = jax.tree.flatten(like)
+    if [(a.shape, a.dtype) for a in shapes] != [(a.shape, a.dtype) for a in state.solver]:
+        raise ValueError("state does not fit params, or comes from an optimiser with other options. Call init(params).")
+    return tree.unflatten(state.solver)
+
+
+def _tree(solver: State, leaves: list[jax.Array]) -> PyTree:
+    """`leaves` in the structure of params, whose empty arrays the solver only carries."""
+    return solver.problem.layout.merge(leaves, solver.problem.carried)
+
+
+@jax.jit
+def _first_state(solver: State, params: list[Any]) -> LbfgsState:
+    layout = solver.problem.layout
+    x = layout.pack(params)
+    unknown = jnp.full((), jnp.inf, functools.reduce(jnp.promote_types, layout.block_dtypes))
+    return LbfgsState(
+        count=jnp.int32(0),
+        params=_tree(solver, layout.unpack(x)),
+        value=unknown,
+        grad=_tree(solver, layout.unpack(x.full(0))),
+        gradient_norm=unknown,
+        done=jnp.bool_(False),
+        info=LinesearchInfo(jnp.int32(0)),
+        fingerprint=jnp.uint32(0),
+        solver=tuple(jax.tree.leaves(solver)),
+    )
+
+
+def _update(
+    objective: Program, solver: State, state: LbfgsState, params: list[Any], value: jax.Array, grad: list[Any]
+) -> tuple[PyTree, LbfgsState]:
+    layout, fingerprint = solver.problem.layout, _fingerprint(objective)
+    x, g = layout.pack(params), layout.pack_gradient(grad)
+
+    # Has anything changed since the latest update? Loops differ on whether they conjugate a complex gradient.
+    edited = each(operator.ne, x, layout.pack(_leaves(state.params, layout)))
+    changed = _any(edited) | (fingerprint != state.fingerprint)
+    cached = (value.astype(state.value.dtype) == state.value) & ~_any(each(operator.ne, abs(g), abs(solver.g)))
+    unsettled = solver.done & _any(each(operator.ne, x, solver.x))
+    reopened = changed | ~cached | unsettled
+    solver = reopen(solver, each(jnp.where, edited, x, solver.x), reopened)
+
+    # `optax.value_and_grad_from_state` hands back the cache even after such a change.
+    trusted = reopened & ~(cached & changed) & ~_any(each(operator.ne, x, solver.x))
+    trusted &= not any(leaf.is_complex for leaf in layout.leaves)
+    value = value.astype(objective.output_shapes().value.dtype)
+    last_iteration = solver.scalars.iterations + 1
+
+    # The solver keeps the auxiliary output of its iterate: here, the update that leads there and the value.
+    def trip(carry: tuple[State, jax.Array, jax.Array]) -> tuple[State, jax.Array, jax.Array]:
+        solver, known, evaluations = carry
+        step = _step_to(solver, x)
+        landing = layout.round(x + step)
+        found = lax.cond(known, lambda: (value, g), lambda: evaluate(objective, landing)[:2])
+        # A bound that the sum misses by rounding must still hold its variable. The next update reaches it.
+        trial = each(jnp.where, solver.problem.box.at_wall(solver.trial), solver.trial, landing)
+        solver = transition(replace(solver, trial=trial), *found, Aux(*split((step, found[0]))))
+        return solver, jnp.bool_(False), evaluations + (~known).astype(jnp.int32)
+
+    solver, _, evaluations = lax.while_loop(
+        lambda carry: ~carry[0].done & (carry[0].scalars.iterations < last_iteration),
+        trip,
+        (replace(solver, aux=Aux(*split((x.full(0), value)))), trusted, jnp.int32(0)),
+    )
+    step, value = solver.result().aux
+    return _tree(solver, layout.unpack(step)), LbfgsState(
+        count=optax.safe_increment(state.count),
+        params=_tree(solver, layout.unpack(layout.round(x + step))),
+        value=value.astype(state.value.dtype),
+        grad=_tree(solver, layout.unpack_gradient(solver.g)),
+        gradient_norm=solver.scalars.gradient_norm.astype(state.value.dtype),
+        done=solver.done,
+        info=LinesearchInfo(evaluations),
+        fingerprint=fingerprint,
+        solver=tuple(jax.tree.leaves(replace(solver, aux=NO_AUX))),
+    )
+
+
+def _any(flags: Vector) -> jax.Array:
+    return functools.reduce(operator.or_, (block.any() for block in flags.blocks))
+
+
+def _step_to(solver: State, x: Vector) -> Vector:
+    """The update that takes `x` to the trial point, as nearly as a rounded sum can without leaving the box."""
+    layout, box = solver.problem.layout, solver.problem.box
+    step = layout.round(each(lambda new, old: jnp.where(new == old, 0, new - old), solver.trial, x))
+    if box.is_free:
+        return step
+    landing = layout.round(x + step)
+
+    def nudge(step: jax.Array, excess: jax.Array, dtype: np.dtype) -> jax.Array:
+        return jnp.where(excess == 0, step, step - jnp.sign(excess) * jnp.abs(step) * float(jnp.finfo(dtype).eps))
+
+    return layout.round(Vector(map(nudge, step.blocks, (landing - box.clip(landing)).blocks, layout.block_dtypes)))
+
+
+def _fingerprint(objective: Program) -> jax.Array:
+    """A hash of the arrays that the objective reads. It samples large ones, and skips those on a mesh."""
+    total = jnp.uint32(0)
+    for array in objective.data:
+        if jax.typeof(array).sharding.mesh.size > 1:
+            continue
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        sample = array.ravel()[:: array.size // _SAMPLES | 1]
+        bits = lax.bitcast_convert_type((sample.real + sample.imag).astype(jnp.float32), jnp.uint32)
+        # Mixing keeps a change of exponent or sign alone, or a reordering, from cancelling in the sum.
+        bits = (bits ^ (bits >> 15)) * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1)
+        total = total * jnp.uint32(16777619) + bits.sum(dtype=jnp.uint32)
+    return total

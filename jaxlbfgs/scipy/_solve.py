@@ -1,0 +1,124 @@
+"""The host's loop: evaluate, tell, call back, and judge the stalls."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlbfgs._status import Status
+from jaxlbfgs.scipy._differences import FORWARD_STEP
+from jaxlbfgs.scipy._noise import Standpoint, is_flat, meets_ftol, probes, rebounds
+from jaxlbfgs.scipy._objective import Objective, Point
+from jaxlbfgs.scipy._stepper import Bounds, Stepper
+
+STALLS = (Status.PRECISION_LIMIT, Status.LINE_SEARCH_FAILED)
+FLOAT32_SPACING = float(np.finfo(np.float32).eps)
+DEFAULT_PAIRS = 10  # in `hess_inv`, as in SciPy
+
+
+class Outcome(NamedTuple):
+    point: Point
+    status: Status
+    iterations: int
+    steps: np.ndarray  # a row for each of the latest iterations
+    changes: np.ndarray  # of the gradient, over those steps
+
+
+class Limits(NamedTuple):
+    maxiter: float
+    maxfun: float
+    maxls: float
+    gtol: float | None  # None asks for the solver's default rule.
+    ftol: float  # Zero turns this test off.
+
+
+class Solve:
+    """One solve from `x0`, which is within the bounds."""
+
+    def __init__(self, objective: Objective, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: Limits):
+        self.objective, self.differences, self.limits, self.x0 = objective, objective.differences, limits, x0
+        self.box = bounds or (np.array(-np.inf), np.array(np.inf))
+        self.path = deque([objective(x0)], maxlen=(memory or DEFAULT_PAIRS) + 1)  # ends at the iterate
+        options = {"max_iterations": limits.maxiter, "max_evaluations": limits.maxfun, "max_line_search": limits.maxls}
+        self.stepper = Stepper(x0, bounds, memory, options if limits.gtol is None else options | {"gtol": limits.gtol})
+        self.proposal = x0, x0  # the ends of the latest step that the curvature model chose
+        self.probed: Point | None = None
+
+    def run(self, callback: Callable[[Point], bool] | None) -> Outcome:
+        """`callback` sees each iterate, and returns whether to stop."""
+        latest, iterations, reopened = self.path[-1], 0, False
+        while True:
+            trial, status, count = self.stepper.tell(latest.value, latest.grad)
+            stepped, iterations = count > iterations, count
+            moved = stepped or reopened
+            if moved:
+                self.path.append(latest)
+            point = self.path[-1]
+            stalled = np.array_equal(trial, point.x)  # The solver has ended, or wants to restart.
+            if stepped and not stalled:
+                self.proposal = point.x, trial
+
+            if stepped and callback is not None and callback(point):
+                status, reopened = Status.STOPPED, False
+            else:
+                status, reopened = self._review(status, trial, stepped, moved, stalled)
+            if status == Status.RUNNING and not self._affordable():
+                status = Status.MAX_EVALUATIONS
+            if status != Status.RUNNING:
+                return Outcome(point, Status(status), iterations, *self._pairs())
+            if reopened:
+                self.stepper.reopen()
+                latest = self.objective(point.x)
+            else:
+                latest = point if stalled else self.objective(trial)
+
+    def _review(self, status: int, trial: np.ndarray, stepped: bool, moved: bool, stalled: bool) -> tuple[int, bool]:
+        """The solver's status in the light of the noise, and whether to go on with coarser differences."""
+        differences, limits, point = self.differences, self.limits, self.path[-1]
+        running, default_rule = status == Status.RUNNING, limits.gtol is None
+        if running and stepped and limits.ftol and meets_ftol(self._here(), self.path[-2].value, limits.ftol):
+            return Status.FTOL_REACHED, False
+        if running and moved and differences and default_rule and is_flat(Standpoint(point, trial - point.x, self.box)):
+            status = Status.CONVERGED
+
+        stuck = status in STALLS or (running and self._is_unresolved(trial, moved and not stalled))
+        if differences and differences.is_provisional and (stuck or status == Status.CONVERGED):
+            return Status.RUNNING, differences.coarsen()
+        if status == Status.CONVERGED or (stuck and self._is_minimum()):
+            return Status.CONVERGED, False
+        if stuck and stalled and differences and differences.coarsen():
+            return Status.RUNNING, True
+        return status, False
+
+    def _here(self) -> Standpoint:
+        return Standpoint(self.path[-1], self.proposal[1] - self.proposal[0], self.box)
+
+    def _affordable(self) -> bool:
+        return self.objective.nfev + self.objective.cost <= self.limits.maxfun
+
+    def _is_minimum(self) -> bool:
+        if self.probed is self.path[-1]:
+            return False
+        self.probed, here = self.path[-1], self._here()
+        return any(self._affordable() and rebounds(here, self.objective(probe)) for probe in probes(here, self.x0))
+
+    def _is_unresolved(self, trial: np.ndarray, is_first: bool) -> bool:
+        """Whether `trial` is too close to be worth evaluating, so that there is no need to wait for a failure."""
+        x = self.path[-1].x
+        if self.objective.is_float32 and (self.differences or self.limits.gtol is None):
+            # The first trial of a search is always taken: even a tiny step can reveal a flat valley.
+            return not is_first and bool((np.abs(trial - x) <= FLOAT32_SPACING * np.abs(x)).all())
+        return bool(self.differences and (np.abs(trial - x) <= FORWARD_STEP * np.maximum(np.abs(x), 1)).all())
+
+    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The latest steps that show a positive curvature, and the changes of gradient over them."""
+        steps, changes = np.empty((2, len(self.path) - 1, self.x0.size))
+        kept = 0
+        with np.errstate(all="ignore"):
+            for old, new in itertools.pairwise(self.path):
+                s, y = np.subtract(new.x, old.x, out=steps[kept]), np.subtract(new.grad, old.grad, out=changes[kept])
+                resolved = not self.differences or (np.abs(s) > np.abs(self.differences.steps(new.x))).any()
+                kept += bool(resolved and np.finfo(float).tiny < s @ y < np.inf)
+        return steps[:kept], changes[:kept]

@@ -6,6 +6,7 @@ structure of the remaining jaxpr is the key under which compiled solvers are kep
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -72,6 +73,11 @@ def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
             return structure, tuple(id(constant) for constant in getattr(value, "consts", ()))
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
+        if isinstance(value, dict):
+            return tuple((name, describe(entry)) for name, entry in value.items())
+        if getattr(value, "__module__", None) == jax.debug.callback.__module__ and inspect.isfunction(value):
+            # `jax.debug.callback` wraps the user's function anew on every trace.
+            return value.__code__, describe(inspect.getclosurevars(value).nonlocals)
         return Static(value)
 
     parts = [define([*jaxpr.constvars, *jaxpr.invars])]

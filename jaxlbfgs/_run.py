@@ -1,11 +1,13 @@
 """`run`: a whole solve in one call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxlbfgs._eager import solve_eagerly
+from jaxlbfgs._implicit import differentiable
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced
 from jaxlbfgs._loop import advance
@@ -105,7 +107,11 @@ def run(
 
 
 def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:
-    """Run to the end. `state` is consumed."""
+    """Run to the end, with the derivatives of a solution. `state` is consumed."""
+    return differentiable(functools.partial(_solve, watching=watching), objective, state)
+
+
+def _solve(objective: Program, state: State, watching: Watching) -> Result:
     objective = cacheable(objective, state.trial)
     if not is_traced((objective, state)):
         return solve_eagerly(objective, state, watching)

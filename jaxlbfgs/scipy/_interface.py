@@ -22,6 +22,8 @@ from jaxlbfgs.scipy._stepper import Bounds
 
 OPTIONS = {"maxcor", "ftol", "gtol", "eps", "maxfun", "maxiter", "maxls", "finite_diff_rel_step", "workers"}
 SILENT_OPTIONS = {"disp", "iprint"}  # SciPy prints nothing for them either.
+# SciPy 1.18 dropped two arguments from among these, which moved the rest.
+LATER_ARGUMENTS = list(inspect.signature(scipy.optimize.fmin_l_bfgs_b).parameters)[10:]
 
 # SciPy's status code, and its message wherever it has one for the same event.
 ENDINGS = {
@@ -114,18 +116,22 @@ def fmin_l_bfgs_b(
     factr: float | None = None,
     pgtol: float | None = None,
     epsilon: Any = None,
-    iprint: Any = None,
+    *later: Any,
     maxfun: float = 15000,
     maxiter: float = 15000,
-    disp: Any = None,
     callback: Callable[..., Any] | None = None,
     maxls: int = 20,
+    iprint: Any = None,
+    disp: Any = None,
 ) -> tuple[np.ndarray, float, dict[str, Any]]:
     """Replaces `scipy.optimize.fmin_l_bfgs_b`, and returns `(x, value, info)` as it does.
 
     Without `fprime` or `approx_grad`, `func` returns `(value, gradient)`. `m`, `factr * eps`, `pgtol` and `epsilon`
     are the `maxcor`, `ftol`, `gtol` and `eps` of `minimize`. `iprint` and `disp` do nothing, as in SciPy.
+    The arguments after `epsilon` have the positions that the installed SciPy gives them.
     """
+    given = {"maxfun": maxfun, "maxiter": maxiter, "callback": callback, "maxls": maxls}
+    given |= zip(LATER_ARGUMENTS[: len(later)], later, strict=True)
     if not (fprime is None or callable(fprime) or approx_grad):
         raise TypeError(f"fprime must be a function or None, not {fprime!r}.")
     result = _minimize(
@@ -134,14 +140,11 @@ def fmin_l_bfgs_b(
         tuple(args),
         None if approx_grad else True if fprime is None else fprime,
         bounds,
-        callback,
         maxcor=m,
         ftol=None if factr is None else _number("factr", factr, 0) * EPS,
         gtol=pgtol,
         eps=epsilon,
-        maxfun=maxfun,
-        maxiter=maxiter,
-        maxls=maxls,
+        **{name: value for name, value in given.items() if name not in SILENT_OPTIONS},
     )
     names = {"grad": "jac", "task": "message", "funcalls": "nfev", "nit": "nit", "warnflag": "status"}
     return result.x, result.fun, {name: result[field] for name, field in names.items()}

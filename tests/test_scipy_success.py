@@ -1,0 +1,116 @@
+"""`success` from `jaxlbfgs.scipy.minimize`: never at a wrong point, and not withheld because of noise."""
+
+import numpy as np
+import pytest
+from scipy.optimize import rosen, rosen_der
+
+from jaxlbfgs.scipy import minimize
+
+pytestmark = [pytest.mark.x32, pytest.mark.filterwarnings("ignore::RuntimeWarning:tests")]
+
+# The tolerances that SciPy has by default, which callers such as scikit-learn also pass explicitly.
+SCIPY_TOLERANCES = {"ftol": 2.2e-9, "gtol": 1e-5}
+UNITS = np.array([6300, 3600, 2.9])
+either_rule = pytest.mark.parametrize("options", [{}, SCIPY_TOLERANCES], ids=["default", "tolerances"])
+either_gradient = pytest.mark.parametrize("exact", [True, False], ids=["exact", "differences"])
+
+
+@either_rule
+@either_gradient
+def test_infinite_on_a_bound(exact, options):
+    jac = (lambda x: 100 - 95 / (1 + x)) if exact else None
+    result = minimize(lambda x: 100 * (1 + x) - 95 * np.log(1 + x), 0, jac=jac, bounds=[(-1, 1)], options=options)
+    assert result.success
+    assert result.x == pytest.approx([-0.05], abs=1e-5)
+
+
+@either_rule
+@either_gradient
+@pytest.mark.parametrize("x0", [1.6, 30, 100])
+def test_nan_beyond_the_domain(x0, exact, options):
+    result = minimize(lambda x: x - 10 * np.log(x), x0, jac=(lambda x: 1 - 10 / x) if exact else None, options=options)
+    assert result.success
+    assert result.x == pytest.approx([10], abs=1e-3)
+
+
+@either_rule
+@either_gradient
+def test_far_start(exact, options):
+    result = minimize(rosen, [76, 97, 20, 120, 0.01, 1e4], jac=rosen_der if exact else None, options=options)
+    assert result.success or not exact
+    assert not result.success or min(result.fun, abs(result.fun - 3.9739405)) < 1e-5
+
+
+@either_gradient
+@pytest.mark.parametrize("factor", [1e-8, 1, 1e8])
+def test_mixed_units(factor, exact):
+    jac = (lambda x: 2 * factor * (x / UNITS - 1) / UNITS) if exact else None
+    result = minimize(lambda x: factor * np.sum((x / UNITS - 1) ** 2), [5800, 3350, 2.7], jac=jac)
+    assert result.success
+    np.testing.assert_allclose(result.x, UNITS, rtol=1e-5)
+
+
+@either_rule
+@pytest.mark.parametrize(("fun", "x0"), [(lambda x: (np.nan, 0 * x), 1.0), (lambda x: (abs(x), np.sign(x)), np.inf)])
+def test_never_finite(fun, x0, options):
+    result = minimize(fun, x0, jac=True, options=options)
+    assert (result.success, result.status, result.nfev) == (False, 2, 1)
+    assert "NaN or infinite" in result.message
+
+
+@either_rule
+def test_wrong_gradient(options):
+    def fun(p):
+        x, y = p
+        return 10 * (y - x**2) ** 2 + (1 - x) ** 2, [-20 * x * (y - x**2) - 2 * (1 - x), 20 * (y - x**2)]
+
+    result = minimize(fun, [-1, 1], jac=True, options=options)
+    assert np.allclose(result.x, 1, atol=1e-3) if result.success else "gradient" in result.message
+
+
+@either_rule
+def test_gradient_of_the_wrong_sign(options):
+    result = minimize(rosen, [-1.2, 1], jac=lambda x: -rosen_der(x), options=options)
+    assert (result.success, result.status) == (False, 2)
+    assert "gradient" in result.message
+
+
+@either_rule
+@either_gradient
+def test_unbounded(exact, options):
+    result = minimize(lambda x: -x[0], [0], jac=(lambda x: [-1]) if exact else None, options=options)
+    assert not result.success
+    assert np.isfinite(result.x).all()
+
+
+@either_rule
+@either_gradient
+def test_start_is_the_answer(exact, options):
+    result = minimize(lambda x: x @ x, [0, 0], jac=(lambda x: 2 * x) if exact else None, options=options)
+    assert result.success
+    np.testing.assert_allclose(result.x, 0, atol=1e-8)
+
+
+@either_rule
+@either_gradient
+def test_objective_in_float32(exact, options):
+    """SciPy's step of 1e-8 does not change a float32, so it finds a zero gradient and a success at the start."""
+    jac = (lambda x: rosen_der(x.astype(np.float32))) if exact else None
+    result = minimize(lambda x: rosen(x.astype(np.float32)) + np.float32(1), [-1.2, 1], jac=jac, options=options)
+    assert result.success
+    np.testing.assert_allclose(result.x, 1, atol=1e-2)
+
+
+@either_rule
+@pytest.mark.parametrize("seed", range(8))
+def test_ordinary_fits_by_differences(seed, options):
+    rng = np.random.default_rng(seed)
+    t, truth = np.linspace(0, 4, 50), rng.uniform(0.5, 2, 3) * [10 ** rng.uniform(0, 2), 1, 1]
+
+    def misfit(p):
+        return np.sum((p[0] * np.exp(-p[1] * t) + p[2] - data) ** 2)
+
+    data = truth[0] * np.exp(-truth[1] * t) + truth[2] + seed % 2 * 0.05 * rng.normal(size=50)
+    result = minimize(misfit, [1, 1, 0], bounds=[(0, None)] * 3, options=options)
+    assert result.success
+    assert result.fun <= misfit(truth) + 1e-7

@@ -1,0 +1,193 @@
+"""`jaxlbfgs.optax.lbfgs`, in loops written for `optax.lbfgs`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxlbfgs
+from jaxlbfgs.optax import lbfgs
+from tests.problems import ROSENBROCK_START as START
+from tests.problems import recorded, rosenbrock
+
+SOLVER = lbfgs(memory_size=10)
+
+
+def shifted(x, shift):
+    return rosenbrock(x - shift)
+
+
+def iterate(solver, fun, params, state, **kwargs):
+    value, grad = optax.value_and_grad_from_state(fun)(params, state=state, **kwargs)
+    updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=fun, **kwargs)
+    return optax.apply_updates(params, updates), state
+
+
+def solve(solver, fun, params, gtol=1e-9):
+    """The usual loop, which reads the state by name."""
+
+    def unfinished(carry):
+        count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
+        return (count == 0) | ((count < 300) & (optax.tree.norm(grad) >= gtol))
+
+    return jax.lax.while_loop(unfinished, lambda carry: iterate(solver, fun, *carry), (params, solver.init(params)))
+
+
+def steps(count, params=START, state=None, shift=0.0):
+    """Eager updates, with the value and gradient from the state."""
+    state = SOLVER.init(params) if state is None else state
+    for _ in range(count):
+        value, grad = state.value, state.grad
+        if not np.isfinite(value):
+            value, grad = evaluate(params, shift)
+        updates, state = SOLVER.update(grad, state, params, value=value, grad=grad, value_fn=shifted, shift=shift)
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+evaluate = jax.jit(jax.value_and_grad(shifted))
+step = jax.jit(functools.partial(iterate, SOLVER, shifted))
+
+
+def finish(params, state, shift=0.0):
+    for _ in range(300):
+        params, state = step(params, state, shift=shift)
+        if state.done:
+            return params, state
+    raise AssertionError("The solve did not end.")
+
+
+def test_in_a_chain_and_a_compiled_loop_with_every_evaluation_counted():
+    fun, points = recorded(rosenbrock)
+    solver = optax.chain(optax.identity(), lbfgs())
+
+    def body(carry, _):
+        carry = iterate(solver, fun, *carry)
+        return carry, optax.tree.get(carry[1], "num_linesearch_steps")
+
+    (params, state), counts = jax.lax.scan(body, (START, solver.init(START)), length=120)
+    np.testing.assert_allclose(params, 1, atol=1e-8)
+    assert optax.tree.get(state, "count") == 120
+    assert optax.tree.get(state, "done")
+    assert counts[-1] == 0
+    assert len(points) == 1 + counts.sum()  # The first is the caller's.
+
+
+def test_an_update_is_an_iteration_of_run():
+    params, state = steps(8)
+    result = jaxlbfgs.run(rosenbrock, START, memory=10, max_iterations=8)
+    np.testing.assert_allclose(params, result.params, rtol=1e-7)
+    np.testing.assert_array_equal(state.params, params)
+    jax.tree.map(np.testing.assert_allclose, (state.value, state.grad), evaluate(params, 0.0))
+
+
+def test_values_that_the_caller_computes_cost_no_evaluation():
+    params, state = START, SOLVER.init(START)
+    evaluations = 0
+    for _ in range(20):
+        value, grad = evaluate(params, 0.0)
+        value = np.nextafter(value, np.inf)  # as another compilation of the same function may round
+        updates, state = SOLVER.update(grad, state, params, value=value, grad=grad, value_fn=shifted, shift=0.0)
+        params = optax.apply_updates(params, updates)
+        evaluations += state.info.num_linesearch_steps
+    result = jaxlbfgs.run(rosenbrock, START, memory=10, max_iterations=20)
+    assert evaluations <= result.evaluations + 2
+    assert state.value <= 1.5 * result.value
+
+
+def test_a_finished_solve_stays_until_its_data_or_parameters_change():
+    params, state = finish(START, SOLVER.init(START))
+    np.testing.assert_array_equal(step(params, state, shift=0.0)[0], params)
+    np.testing.assert_allclose(finish(params, state, shift=0.25)[0], 1.25, atol=1e-7)
+
+    moved, state = step(params + 0.5, state, shift=0.0)  # The cached value and gradient are now stale.
+    assert state.value == pytest.approx(rosenbrock(moved))
+    assert 0 < state.value < rosenbrock(params + 0.5)
+    np.testing.assert_allclose(finish(moved, state)[0], 1, atol=1e-7)
+
+
+def test_the_state_survives_a_round_trip_through_numpy():
+    params, state = steps(5)
+    np.testing.assert_array_equal(steps(5, params, jax.device_get(state))[0], steps(10)[0])
+
+
+def test_a_start_that_is_not_finite_gives_zero_updates():
+    params, state = step(START, SOLVER.init(START), shift=np.nan)
+    np.testing.assert_array_equal(params, START)
+    assert state.done
+    assert np.isnan(state.value)
+
+
+@pytest.mark.x32
+def test_bounds_hold_to_the_last_bit_in_a_batch_of_pytrees():
+    lower, upper = np.float32(0.1), np.float32(0.7)
+
+    def fun(p):
+        return jnp.sum((p["w"] - jnp.array([-3, 0.4, 3])) ** 2) + (p["b"] - p["w"][1]) ** 2
+
+    solver = lbfgs(bounds=({"w": lower, "b": None}, {"w": upper, "b": None}))
+
+    def path(params):
+        def body(carry, _):
+            carry = iterate(solver, fun, *carry)
+            return carry, carry[0]["w"]
+
+        return jax.lax.scan(body, (params, solver.init(params)), length=25)
+
+    rng = np.random.default_rng(0)
+    starts = {"w": rng.uniform(-1, 2, (40, 3)).astype(np.float32), "b": rng.normal(size=40).astype(np.float32)}
+    (params, state), points = jax.vmap(path)(starts)
+    assert lower <= points.min() <= points.max() <= upper
+    np.testing.assert_array_equal(params["w"][:, ::2], np.tile([lower, upper], (40, 1)))
+    np.testing.assert_allclose([params["w"][:, 1], params["b"]], 0.4, atol=2e-3)
+    assert state.gradient_norm.max() < 1e-2 < np.abs(state.grad["w"][:, 0]).min()
+
+
+def test_l1_and_complex_leaves():
+    def fun(p):
+        return jnp.sum(jnp.abs(p["z"] - (1 + 2j)) ** 2) + jnp.sum((p["x"] - jnp.array([3, 0.2])) ** 2)
+
+    start = {"z": np.zeros(2, complex), "x": np.ones(2)}
+    params, _ = solve(lbfgs(l1={"z": None, "x": 1.0}), fun, start)
+    np.testing.assert_allclose(params["z"], 1 + 2j)
+    np.testing.assert_allclose(params["x"], [2.5, 0])
+
+
+def test_adam_hands_over():
+    adam = optax.adam(0.05)
+
+    def adam_step(carry, _):
+        updates, state = adam.update(jax.grad(rosenbrock)(carry[0]), carry[1])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    (rough, _), _ = jax.lax.scan(adam_step, (START / 2, adam.init(START)), length=200)
+    assert rosenbrock(rough) > 1e-3
+    assert finish(rough, SOLVER.init(rough))[1].value < 1e-20
+
+
+def update(solver=SOLVER, params=START, **keywords):
+    keywords = {"value": 1.0, "grad": START, "value_fn": rosenbrock} | keywords
+    return solver.update(START, SOLVER.init(START), params, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: lbfgs(0.1), UserWarning, "learning_rate"),
+        (lambda: lbfgs(linesearch=optax.scale_by_backtracking_linesearch(9)), UserWarning, "linesearch"),
+        (lambda: lbfgs(linesearch=None), ValueError, "fixed steps"),
+        (lambda: lbfgs(bounds=(1, 0)).init(START), ValueError, "bounds"),
+        (lambda: lbfgs().init({"w": START, "n": np.arange(2)}), TypeError, r"params\['n'\] is int"),
+        (lambda: update(params=None), ValueError, "needs params"),
+        (lambda: update(lbfgs(memory_size=3)), ValueError, "other options"),
+        (lambda: update(value=START), TypeError, "value must be a scalar"),
+        (lambda: update(grad=START[:2]), ValueError, "grad"),
+        (lambda: update(batch=1.0), TypeError, "batch"),
+    ],
+)
+def test_misuse(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

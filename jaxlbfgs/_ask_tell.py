@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlbfgs._implicit import refuse_derivatives
 from jaxlbfgs._layout import PyTree, is_array, snapshot
 from jaxlbfgs._leaves import like_params
 from jaxlbfgs._loop import advance
@@ -16,6 +17,11 @@ from jaxlbfgs._program import Program, call_compiled, split
 from jaxlbfgs._start import require_single, start, with_aux
 from jaxlbfgs._state import Aux, State
 from jaxlbfgs._transition import transition
+
+NO_DERIVATIVE = (
+    "One step of a solve has no derivative. Differentiate run(fun, state, args), which finishes the solve, "
+    "or apply jax.lax.stop_gradient to what goes in."
+)
 
 
 def init(params: PyTree, *, aux: PyTree = None, **options: Unpack[Options]) -> State:
@@ -69,7 +75,8 @@ def tell(state: State, value: Any, grad: PyTree, aux: PyTree = None, *, donate: 
         [np.zeros(leaf.shape, leaf.dtype) for leaf in layout.leaves] if failed else like_params("grad", grad, layout)
     )
     kept = jax.tree.map(jnp.zeros_like, state.aux) if failed and aux is None else _as_aux(aux)
-    return (_tell_donated if donate else _tell_copied)(with_aux(state, kept), value, leaves, kept)
+    given = refuse_derivatives((with_aux(state, kept), value, leaves, kept), NO_DERIVATIVE)
+    return (_tell_donated if donate else _tell_copied)(*given)
 
 
 def _tell(state: State, value: jax.Array, grad: list[Any], aux: Aux) -> State:
@@ -102,7 +109,8 @@ def step(
     require_single(state, "state")
     objective = trace_objective(fun, state, args, has_aux, gradient)
     state = with_aux(state, objective.output_shapes().aux)
-    return call_compiled(_step, cacheable(objective, state.trial), state, donate=donate)
+    objective, state = refuse_derivatives((cacheable(objective, state.trial), state), NO_DERIVATIVE)
+    return call_compiled(_step, objective, state, donate=donate)
 
 
 def _step(objective: Program, state: State) -> State:

@@ -5,19 +5,30 @@ A trial is accepted under the strong Wolfe conditions, or under sufficient decre
 rounding hides the decrease, the slope stands in for it (Hager and Zhang, 2005).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxlbfgs._vector import scalar, select
 
-DECREASE = 1e-4  # c1 and c2 of the Wolfe conditions: loose, so that t = 1 usually passes.
-CURVATURE = 0.9
-LEAST_GROWTH, MOST_GROWTH = 1.1, 10.0  # of the step, before the minimum is bracketed
 MARGIN = 0.1  # Trials keep this fraction of a bracket from its ends, so that it always shrinks...
 FIRST_MARGIN = 0.01  # ...but a first step may be wrong by orders of magnitude.
-NARROW = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
+LEAST_GROWTH = 2.0  # of the step, before the minimum is bracketed
+BENT = 1e-3  # A path whose first-order change of f differs this much from a straight one's has met a wall.
+
+
+class Rules(NamedTuple):
+    decrease: Any = 1e-4  # c1 and c2 of the Wolfe conditions: loose, so that t = 1 usually passes.
+    curvature: Any = 0.99
+    most_growth: Any = 10.0
+    narrow: Any = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
+    wolfe: bool = True
+
+    def blind(self, condition: jax.Array) -> "Rules":
+        """Where no curvature is known, the step is a guess: it may be far too short, or land on a plateau."""
+        decrease, growth = jnp.where(condition, 0.1, self.decrease), jnp.where(condition, 100, self.most_growth)
+        return self._replace(decrease=scalar(decrease), most_growth=scalar(growth))
 
 
 class Sample(NamedTuple):
@@ -34,10 +45,16 @@ class Search(NamedTuple):
     trials: jax.Array
 
 
-class Verdict(NamedTuple):
-    search: Search
-    accepted: jax.Array
-    failed: jax.Array
+class Trial(NamedTuple):
+    """The outcome at `Search.step`, and its circumstances."""
+
+    value: jax.Array  # NaN unless both it and the gradient are finite
+    slope: jax.Array
+    predicted: jax.Array  # the first-order change of f from the base to the trial
+    base: jax.Array  # phi(0)
+    slack: jax.Array  # how far above `base` a value still counts as equal within rounding
+    remaining: jax.Array  # how many more trials this search may take
+    last: jax.Array  # whether this is the solve's last evaluation, whose gain must not be lost
 
 
 def start(value: jax.Array, slope: jax.Array, step: jax.Array) -> Search:
@@ -45,54 +62,46 @@ def start(value: jax.Array, slope: jax.Array, step: jax.Array) -> Search:
     return Search(step, slope, Sample(scalar(0), value, slope), high, jnp.int32(0))
 
 
-def advance(
-    search: Search,
-    base: jax.Array,
-    value: jax.Array,
-    slope: jax.Array,
-    *,
-    predicted: jax.Array,
-    ceiling: jax.Array,
-    remaining: jax.Array,
-    out_of_budget: jax.Array,
-    wolfe: bool,
-    c1: float = DECREASE,
-    c2: float = CURVATURE,
-) -> Verdict:
-    """Judge the trial at `search.step`.
+def _decreases(search: Search, trial: Trial, rules: Rules) -> tuple[jax.Array, jax.Array]:
+    """Whether phi fell sufficiently, and whether it did so as far as rounding lets one tell."""
+    change = trial.value - trial.base
+    sufficient = (change <= rules.decrease * trial.predicted) & (change < 0)
+    level = (jnp.abs(change) <= trial.slack) & (trial.slope <= -rules.curvature * search.slope)
+    return sufficient, sufficient | level
 
-    Args:
-        base: phi(0).
-        value, slope: phi and phi' at the trial.
-        predicted: the first-order change of f from the base to the trial.
-        ceiling: the highest value that counts as equal to `base` within rounding.
-        remaining: how many more trials this search may take.
-        out_of_budget: whether this is the solve's last evaluation, whose gain must not be lost.
-    """
-    trial = Sample(search.step, value, slope)
-    finite = jnp.isfinite(value) & jnp.isfinite(slope)
-    sufficient = (value <= base + c1 * jnp.minimum(predicted, 0)) & (value < base)
-    decreased = finite & (sufficient | ((value <= ceiling) & (slope <= -CURVATURE * search.slope)))
-    flat = jnp.abs(slope) <= -c2 * search.slope
-    slack = jnp.maximum(ceiling - base, 0)
 
-    downhill = decreased & (slope < 0) & (value <= search.low.value + slack)
-    low, high = select(downhill, trial, search.low), select(downhill, search.high, trial)
-    high = high._replace(value=jnp.where(downhill | finite, high.value, jnp.inf))
-    narrow = low.step > (1 - NARROW) * high.step
+def _is_settled(search: Search, trial: Trial) -> jax.Array:
+    """Whether the search ends here, for want of trials or because it has gone back to its best one."""
+    return (trial.remaining <= 0) | (search.step == search.low.step)
 
-    settled = (remaining <= 0) | out_of_budget | narrow | (search.step == search.low.step)
-    best = finite & (value < base) & ((value <= search.low.value) | out_of_budget)
-    accepted = (decreased & (flat | (not wolfe))) | (settled & best)
+
+def accepts(search: Search, trial: Trial, rules: Rules) -> jax.Array:
+    sufficient, decreased = _decreases(search, trial, rules)
+    flat = jnp.abs(trial.slope) <= -rules.curvature * search.slope
+    # Past a wall the path has kinks, and need not have a flat point.
+    bent = (trial.slope > 0) & (trial.predicted > (1 - BENT) * search.step * search.slope)
+    best = (trial.value < trial.base) & (trial.last | (_is_settled(search, trial) & (trial.value <= search.low.value)))
+    return (decreased & flat) | (sufficient & (bent | (not rules.wolfe))) | best
+
+
+def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array]:
+    """After a trial that was not accepted: the search with its next step, and whether it has failed."""
+    finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.slope)
+    sample = Sample(search.step, jnp.where(finite, trial.value, jnp.inf), trial.slope)
+    downhill = (
+        _decreases(search, trial, rules)[1] & (trial.slope < 0) & (sample.value <= search.low.value + trial.slack)
+    )
+    low, high = select(downhill, (sample, search.high), (search.low, sample))
 
     # A search that must end returns to its best trial, whose gradient was not kept.
-    retreat = (narrow | (remaining == 1)) & jnp.isfinite(high.step) & (low.value < base)
-    failed = ~accepted & ((remaining <= 0) | (narrow & ~retreat) | (search.step == search.low.step))
+    narrow, bracketed = low.step > (1 - rules.narrow) * high.step, jnp.isfinite(high.step)
+    retreat = (narrow | (trial.remaining == 1)) & bracketed & (low.value < trial.base)
+    failed = _is_settled(search, trial) | (narrow & ~retreat)
 
-    beyond = _extrapolate(search.low, trial, slack)
-    within = _interpolate(low, high, slack, search.trials)
-    step = jnp.where(retreat, low.step, jnp.where(jnp.isfinite(high.step), within, beyond))
-    return Verdict(Search(step, search.slope, low, high, search.trials + 1), accepted, failed)
+    step = jnp.where(
+        bracketed, _interpolate(low, high, trial.slack, search.trials), _extrapolate(search.low, sample, rules)
+    )
+    return Search(jnp.where(retreat, low.step, step), search.slope, low, high, search.trials + 1), failed
 
 
 def _cubic(a: Sample, b: Sample) -> jax.Array:
@@ -104,12 +113,10 @@ def _cubic(a: Sample, b: Sample) -> jax.Array:
     return b.step - width * (b.slope + root - z) / (b.slope - a.slope + 2 * root)
 
 
-def _extrapolate(before: Sample, trial: Sample, slack: jax.Array) -> jax.Array:
-    cubic = _cubic(before, trial)
+def _extrapolate(before: Sample, trial: Sample, rules: Rules) -> jax.Array:
     secant = trial.step + (trial.step - before.step) * trial.slope / (before.slope - trial.slope)
     secant = jnp.where(trial.slope > before.slope, secant, jnp.inf)
-    step = jnp.where((cubic > trial.step) & (before.value - trial.value > slack), cubic, secant)
-    return jnp.clip(step, LEAST_GROWTH * trial.step, MOST_GROWTH * trial.step)
+    return jnp.clip(secant, LEAST_GROWTH * trial.step, rules.most_growth * trial.step)
 
 
 def _interpolate(low: Sample, high: Sample, slack: jax.Array, trials: jax.Array) -> jax.Array:

@@ -20,7 +20,8 @@ from jaxlbfgs._vector import Vector, scalar_dtype
 
 UNLIMITED = 2**31 - 1
 MOST_TRACE = 10**8
-MOST_DENSE_UNKNOWNS = 20_000
+DENSE_BY_DEFAULT = 32  # Up to this many unknowns, a matrix costs no more than a history, and saves evaluations.
+MOST_DENSE_UNKNOWNS = 10_000
 MOST_MEMORY = 4096  # The model holds a few m-by-m arrays, and loops over m at every iteration.
 
 
@@ -61,7 +62,7 @@ class Request:
 
 def default_memory(size: int) -> int:
     """More pairs save evaluations on small problems, where they also cost little."""
-    return 20 if size <= 1000 else 10
+    return min(max(30_000 // size, 10), 30)
 
 
 def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Options]) -> Request:
@@ -152,12 +153,15 @@ def _method(method: Any, memory: Any, layout: Layout, resumed: Problem | None) -
                     f"{name}={given!r} cannot resume a state made with {name}={kept!r}. Start from its params instead."
                 )
         return resumed.method, resumed.memory
+    if method is None and memory is None and layout.size <= DENSE_BY_DEFAULT and not layout.on_mesh:
+        return "bfgs", None
     if method in (None, "lbfgs"):
         return "lbfgs", memory or default_memory(layout.size)
     if layout.size > MOST_DENSE_UNKNOWNS:
+        gigabytes = (2 if method == "bfgs" else 3) * layout.size**2 * layout.dtype.itemsize / 1e9
         raise ValueError(
-            f"method={method!r} is limited to {MOST_DENSE_UNKNOWNS:,} unknowns. For {layout.size:,}, its matrix "
-            f'alone would need {layout.size**2 * layout.dtype.itemsize / 1e9:,.1f} GB. Use method="lbfgs".'
+            f"method={method!r} is limited to {MOST_DENSE_UNKNOWNS:,} unknowns. For {layout.size:,}, its matrices "
+            f'alone would need {gigabytes:,.1f} GB. Use method="lbfgs".'
         )
     return method, None
 

@@ -42,7 +42,7 @@ class Result:
     @classmethod
     def of(cls, state: State, value_dtype: Any = None) -> Self:
         read = _read
-        for _ in range(jnp.ndim(state.problem.reach)):
+        for _ in range(jnp.ndim(state.scalars.status)):
             read = jax.vmap(read, in_axes=(0, None))
         return cls(*read(state, value_dtype), state)
 

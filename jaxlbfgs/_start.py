@@ -14,6 +14,7 @@ from jaxlbfgs import _line_search as line_search
 from jaxlbfgs import _stopping as stopping
 from jaxlbfgs._box import Box
 from jaxlbfgs._curvature import Model
+from jaxlbfgs._dense import Bfgs, Sr1
 from jaxlbfgs._layout import Layout, PyTree, real_dtype
 from jaxlbfgs._lbfgs import Lbfgs
 from jaxlbfgs._leaves import for_each_leaf, split_params
@@ -27,7 +28,6 @@ from jaxlbfgs._vector import Vector, each, scalar
 # From this many unknowns on, an iteration's time goes into reading the history, which is then kept in
 # float32. The iterate, its gradient and every test on them keep the working dtype.
 COMPACT_SIZE = 1000
-FIRST_STEP = 0.3  # of the start's norm
 
 NO_AUX = Aux(*split(None))
 
@@ -46,7 +46,7 @@ def start(params: PyTree, **options: Unpack[Options]) -> State:
 def require_single(state: State, name: str) -> None:
     if not isinstance(state, State):
         raise TypeError(f"{name} must be a State from jaxlbfgs.init, not a {type(state).__name__}.")
-    if shape := jnp.shape(state.problem.reach):
+    if shape := jnp.shape(state.scalars.status):
         raise ValueError(f"{name} holds a batch of solves, of shape {shape}. Make this call under jax.vmap too.")
 
 
@@ -77,14 +77,7 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
     x = box.clip(layout.pack(leaves))
     compact = layout.size >= COMPACT_SIZE and request.method == "lbfgs"
     diagonal = x.full(1, np.float32 if compact else None)
-    if request.scale is None:
-        typical = abs(x)
-        largest = jnp.maximum(x.max_abs(), 1)  # keeps the squares in range
-        reach = jnp.maximum(FIRST_STEP * largest * jnp.sqrt((x / largest).dot(x / largest)), 1)
-    else:
-        typical = _blocks(request.scale, layout)
-        reach = typical.max_abs()
-        diagonal = diagonal * ((typical / reach) * (typical / reach)).astype(diagonal.dtype)
+    typical = abs(x) if request.scale is None else _blocks(request.scale, layout)
     problem = Problem(
         layout=layout,
         method=request.method,
@@ -96,7 +89,7 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         scaled=request.scale is not None,
         precondition=request.precondition,
         limits=request.limits,
-        reach=reach,
+        extent=jnp.maximum(typical.max_abs(), 1),
         first_iteration=jnp.int32(0),
     )
     unknown, zero, one = scalar(jnp.nan), jnp.int32(0), scalar(1)
@@ -106,7 +99,7 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         gradient_norm=unknown,
         length=one,
         descent=one,
-        largest=scalar(0),
+        reach=one,
         search=line_search.start(unknown, unknown, one),
         watch=stopping.start(unknown),
         iterations=zero,
@@ -121,8 +114,9 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
 
 
 def _model(request: Request, diagonal: Vector) -> Model:
-    assert request.memory is not None
-    return Lbfgs.empty(diagonal, request.memory)
+    if request.memory is not None:
+        return Lbfgs.empty(diagonal, request.memory)
+    return (Bfgs if request.method == "bfgs" else Sr1).empty(diagonal)
 
 
 @jax.jit

@@ -52,7 +52,7 @@ class Problem:
     scaled: bool = static()  # whether `typical` is the user's `scale`
     precondition: Program | None
     limits: Limits
-    reach: jax.Array  # the length of the first step
+    extent: jax.Array  # the largest typical size, and at least 1
     first_iteration: jax.Array  # of this call, where its trace begins
 
 
@@ -62,7 +62,7 @@ class Scalars(NamedTuple):
     gradient_norm: jax.Array  # of the projected gradient at x
     length: jax.Array  # the model's step is `length * direction`
     descent: jax.Array  # minus `direction` times the reduced gradient over `unit`
-    largest: jax.Array  # max |x| at the latest stall
+    reach: jax.Array  # the length of a step while no curvature is known
     search: Search
     watch: Watch
     iterations: jax.Array

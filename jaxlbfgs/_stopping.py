@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlbfgs._box import Box
+from jaxlbfgs._control import any_lane
 from jaxlbfgs._status import Status
-from jaxlbfgs._vector import Vector, each, scalar
+from jaxlbfgs._vector import Vector, each, scalar, select, sums
 
 PATIENCE = 5  # Iterations that lower f by no more than rounding, before they count as a stall.
 
@@ -48,7 +49,7 @@ class Iterate(NamedTuple):
     g: Vector
     box: Box
     typical: Vector  # the size of each unknown: `scale`, or else that of the start
-    reach: jax.Array  # the length of the first step
+    extent: jax.Array  # the largest typical size, and at least 1
 
 
 class Survey(NamedTuple):
@@ -71,7 +72,6 @@ class Event(NamedTuple):
     gradient_norm: jax.Array  # of the projected gradient, in the max-norm
     decrement: jax.Array  # g . H g, twice the decrease that the model expects
     has_curvature: jax.Array  # whether H rests on at least one pair
-    length: jax.Array  # roughly, the size of the next step
     iterations: jax.Array
     evaluations: jax.Array
 
@@ -80,7 +80,6 @@ class Decision(NamedTuple):
     watch: Watch
     status: jax.Array
     restart: jax.Array  # evaluate the iterate again, and go on from there with a fresh model
-    largest: jax.Array  # max |x|, whenever `restart` holds
 
 
 def start(value: jax.Array) -> Watch:
@@ -97,9 +96,10 @@ def _survey(iterate: Iterate, wanted: jax.Array) -> Survey:
 
     def take() -> Survey:
         x, r = abs(iterate.x), abs(iterate.box.reduce(iterate.x, iterate.g))
-        return Survey(r.dot(x), r.dot(each(jnp.maximum, x, iterate.typical)), x.max_abs())
+        return Survey(*sums(r * x, r * each(jnp.maximum, x, iterate.typical)), x.max_abs())
 
-    return lax.cond(wanted, take, lambda: Survey(scalar(0), scalar(0), scalar(0)))
+    zeros = Survey(scalar(0), scalar(0), scalar(0))
+    return lax.cond(any_lane(wanted), lambda: select(wanted, take(), zeros), lambda: zeros)
 
 
 def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iterate) -> Decision:
@@ -125,7 +125,7 @@ def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iter
     reasons = [(~event.finite, Status.NOT_FINITE)]
     if limits.target is not None:
         reasons.append((event.value <= limits.target, Status.TARGET_REACHED))
-    reasons.append((~(found.largest * min(eps, 1e-7) < jnp.maximum(iterate.reach, 1)), Status.DIVERGED))
+    reasons.append((~(found.largest * min(eps, 1e-7) < iterate.extent), Status.DIVERGED))
     if limits.default_rule:
         reasons.append((converged, Status.CONVERGED))
     else:
@@ -145,6 +145,4 @@ def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iter
         status = jnp.where(holds, reason.value, status)
 
     best = jnp.where(improved, event.value, watch.best)
-    return Decision(
-        Watch(scalar(watch.first), best, jnp.where(stalled, 0, idle), stalls), status, stalled, found.largest
-    )
+    return Decision(Watch(scalar(watch.first), best, jnp.where(stalled, 0, idle), stalls), status, stalled)

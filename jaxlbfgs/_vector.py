@@ -16,6 +16,18 @@ from jax import lax
 
 # Reduced-precision products (TF32 on a GPU, bfloat16 on a TPU) are too coarse for curvature pairs.
 HIGHEST = lax.Precision.HIGHEST
+MOST_UNROLLED = 16  # Up to this many rows, a sum written out is fused with its readers and runs on every core.
+SHORT = 4096  # On a shorter block, a reduction costs more in launching kernels than in reading numbers.
+
+
+def on_cpu() -> bool:
+    """Whether to use the wordings that were tuned for XLA's CPU compiler."""
+    return jax.default_backend() == "cpu"
+
+
+def contract(a: jax.Array, b: jax.Array, axes: int = 1) -> jax.Array:
+    """`tensordot` at full precision. A CPU always gives that, but has its fast kernels only if it is not asked to."""
+    return jnp.tensordot(a, b, axes, precision=None if on_cpu() else HIGHEST)
 
 
 def scalar_dtype() -> np.dtype:
@@ -53,6 +65,10 @@ class Vector:
     def dtype(self) -> np.dtype:
         return self.blocks[0].dtype
 
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
+
     def _apply(self, op: Callable[[Any, Any], jax.Array], other: Any) -> "Vector":
         if isinstance(other, Vector):
             return each(op, self, other)
@@ -85,7 +101,7 @@ class Vector:
         return each(lambda block: jnp.full_like(block, value, dtype), self)
 
     def sum(self) -> jax.Array:
-        return functools.reduce(operator.add, (scalar(block.sum()) for block in self.blocks))
+        return sums(self)[0]
 
     def dot(self, other: "Vector") -> jax.Array:
         return (self * other).sum()
@@ -103,6 +119,44 @@ class Vector:
         return Vector(part.reshape(block.shape) for part, block in zip(parts, self.blocks, strict=True))
 
 
+def sums(*vectors: Vector) -> list[jax.Array]:
+    """The sum of each of some vectors of one dtype."""
+
+    def of_blocks(*blocks: jax.Array) -> list[jax.Array]:
+        if on_cpu() and blocks[0].ndim == 1 and 32 < blocks[0].size < SHORT and len(blocks) > 1:
+            return list(jnp.unstack(contract(jnp.stack(blocks), jnp.ones_like(blocks[0]))))
+        return [block.sum() for block in blocks]
+
+    by_block = map(of_blocks, *(vector.blocks for vector in vectors))
+    return [functools.reduce(operator.add, map(scalar, parts)) for parts in zip(*by_block, strict=True)]
+
+
+def max_norms(first: Vector, second: Vector) -> tuple[jax.Array, jax.Array]:
+    """The max-norms of two vectors in one pass, NaN included.
+
+    Magnitudes have the order of their bits. On a CPU, the maximum of integers vectorises and that of floats
+    does not, and only a reduction with two operands is fused with the work that produces them.
+    """
+    if not on_cpu():
+        return first.max_abs(), second.max_abs()
+    integer = np.dtype(f"i{first.dtype.itemsize}")
+
+    def of_blocks(*blocks: jax.Array) -> tuple[jax.Array, ...]:
+        bits = tuple(lax.bitcast_convert_type(jnp.abs(block), integer) for block in blocks)
+        zero, axes = np.zeros((), integer), range(blocks[0].ndim)
+        return lax.reduce(bits, (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
+
+    by_block = map(of_blocks, first.blocks, second.blocks)
+    a, b = (functools.reduce(lax.max, parts) for parts in zip(*by_block, strict=True))
+    return scalar(lax.bitcast_convert_type(a, first.dtype)), scalar(lax.bitcast_convert_type(b, first.dtype))
+
+
+def shrink(vector: Vector, size: jax.Array, dtype: Any) -> Vector:
+    """`vector / size` in `dtype`, with the factor held in range."""
+    tiny = float(jnp.finfo(vector.dtype).tiny)  # Below this, a CPU flushes to zero.
+    return (vector * jnp.clip(1 / size, tiny, 1 / tiny)).astype(dtype)
+
+
 def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     """`jnp.where` with one scalar condition, over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
@@ -112,21 +166,28 @@ def empty_history(like: Vector, rows: int) -> Vector:
     return each(lambda block: jnp.broadcast_to(jnp.zeros_like(block), (rows, *block.shape)), like)
 
 
+def entry(array: jax.Array, index: jax.Array, axis: int = 0) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, axis, keepdims=False, allow_negative_indices=False)
+
+
 def row(history: Vector, index: jax.Array) -> Vector:
-    return each(lambda rows: lax.dynamic_index_in_dim(rows, index, keepdims=False), history)
+    return each(lambda rows: entry(rows, index), history)
 
 
 def write_row(history: Vector, index: jax.Array, vector: Vector, condition: jax.Array) -> Vector:
     """Replace one row if `condition` holds. Writing the old row back keeps the update in place."""
     vector = select(condition, vector, row(history, index))
-    return each(lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, index, 0), history, vector)
+    return each(
+        lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, index, 0, allow_negative_indices=False),
+        history,
+        vector,
+    )
 
 
 def project(history: Vector, vector: Vector) -> jax.Array:
     """The inner product of each row with `vector`."""
     products = (
-        scalar(jnp.tensordot(rows, block, block.ndim, precision=HIGHEST))
-        for rows, block in zip(history.blocks, vector.blocks, strict=True)
+        scalar(contract(rows, block, block.ndim)) for rows, block in zip(history.blocks, vector.blocks, strict=True)
     )
     return functools.reduce(operator.add, products)
 
@@ -134,4 +195,10 @@ def project(history: Vector, vector: Vector) -> jax.Array:
 def combine(coefficients: jax.Array, history: Vector) -> Vector:
     """The sum of the rows, each times its coefficient."""
     coefficients = coefficients.astype(history.dtype)
-    return each(lambda rows: jnp.tensordot(coefficients, rows, 1, precision=HIGHEST), history)
+
+    def of_block(rows: jax.Array) -> jax.Array:
+        if on_cpu() and len(rows) <= MOST_UNROLLED and rows.size >= SHORT * len(rows):
+            return functools.reduce(lax.add, map(lax.mul, jnp.unstack(coefficients), jnp.unstack(rows)))
+        return contract(coefficients, rows)
+
+    return each(of_block, history)

@@ -1,5 +1,7 @@
 """The line search alone, on the first two test functions of Moré and Thuente (1994)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,10 @@ import pytest
 
 from jaxlbfgs import _line_search as line_search
 
-advance = jax.jit(line_search.advance, static_argnames="wolfe")
+
+@functools.partial(jax.jit, static_argnums=2)
+def advance(search, trial, rules):
+    return line_search.accepts(search, trial, rules), *line_search.retry(search, trial, rules)
 
 
 def rational(t):
@@ -23,23 +28,15 @@ def search_along(phi, step, c1=1e-4, c2=0.9, wolfe=True, most=30):
     """The steps that were tried, and whether the last was accepted."""
     base, first_slope = map(jnp.float64, phi(0.0))
     search, steps = line_search.start(base, first_slope, jnp.float64(step)), []
+    rules = line_search.Rules(c1, c2, narrow=0, wolfe=wolfe)
     while True:
         steps.append(float(search.step))
-        verdict = advance(
-            search,
-            base,
-            *map(np.float64, phi(steps[-1])),
-            predicted=search.step * first_slope,
-            ceiling=base,
-            remaining=np.int32(most - len(steps)),
-            out_of_budget=np.False_,
-            wolfe=wolfe,
-            c1=c1,
-            c2=c2,
-        )
-        if verdict.accepted or verdict.failed:
-            return steps, bool(verdict.accepted)
-        search = verdict.search
+        value, slope = map(np.float64, phi(steps[-1]))
+        value, remaining = np.where(np.isfinite(value), value, np.nan), np.int32(most - len(steps))
+        trial = line_search.Trial(value, slope, search.step * first_slope, base, np.float64(0), remaining, np.False_)
+        accepted, search, failed = advance(search, trial, rules)
+        if accepted or failed:
+            return steps, bool(accepted)
 
 
 FIRST_STEPS = (1e-3, 1e-1, 10.0, 1e3)

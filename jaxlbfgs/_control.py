@@ -1,0 +1,111 @@
+"""Control flow that stays cheap under `vmap`, and bundles of scalars.
+
+Under `vmap`, a loop or a branch on a per-lane condition selects between whole copies of its state. Here the
+condition is "any lane", which is the same for all, and each lane masks only what it writes.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxlbfgs._record import record, static
+from jaxlbfgs._vector import on_cpu, scalar_dtype
+
+T = TypeVar("T")
+
+BUNDLE_WIDTH = 8  # XLA fuses no wider concatenation on a CPU.
+
+
+@custom_vmap
+def any_lane(flag: jax.Array) -> jax.Array:
+    """`flag`; under `vmap`, whether it holds in any lane."""
+    return flag
+
+
+@any_lane.def_vmap
+def _any_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return any_lane(flag.any(axis=0)), False
+
+
+@custom_vmap
+def this_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, given that it holds in some lane. Outside `vmap` that is a constant, and its masks compile away."""
+    return jnp.ones_like(flag)
+
+
+@this_lane.def_vmap
+def _this_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return flag, True
+
+
+def when(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
+    """`update(mask, carry, *operands)`, which must change nothing unless `mask` holds. Skipped unless `flag` does.
+
+    It is a loop of at most one trip, because a loop updates `carry` in place where `lax.cond` copies it.
+    """
+    mask = this_lane(flag)
+
+    def once(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        # Tied to the loop's variable, or XLA would move the work on them in front of the loop.
+        going, tied = lax.optimization_barrier((loop[0], operands))
+        return ~going, update(mask, loop[1], *tied)
+
+    return lax.while_loop(lambda loop: loop[0], once, (any_lane(flag), carry))[1]
+
+
+def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
+    """As `when`, for a `flag` that mostly holds. An accelerator would wait for the host at the branch."""
+    return when(flag, update, carry, *operands) if on_cpu() else update(flag, carry, *operands)
+
+
+@record
+class Bundle(Generic[T]):
+    """A pytree of scalars in one array.
+
+    XLA gives each output a kernel of its own, which repeats the arithmetic that the outputs share. A bundle is one
+    output, so it costs one kernel to compile and to launch: `python -m benchmarks.speed --sizes 100`.
+    """
+
+    tree: Any = static()
+    dtypes: tuple[np.dtype, ...] = static()
+    array: jax.Array
+
+    @staticmethod
+    def of(scalars: T) -> "Bundle[T]":
+        leaves, tree = jax.tree.flatten(scalars)
+        cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in leaves]
+        cells += [np.zeros((1, 1), scalar_dtype())] * (-len(cells) % BUNDLE_WIDTH)
+        rows = [lax.concatenate(cells[i : i + BUNDLE_WIDTH], 1) for i in range(0, len(cells), BUNDLE_WIDTH)]
+        return Bundle(tree, tuple(leaf.dtype for leaf in leaves), lax.optimization_barrier(lax.concatenate(rows, 0)))
+
+    def open(self) -> T:
+        return self.tree.unflatten(map(_from_cell, jnp.unstack(self.array.ravel()), self.dtypes))
+
+
+def _is_stored_as_bits(dtype: np.dtype) -> bool:
+    return dtype == np.int32 and scalar_dtype() == np.float32  # which would round a count above 2^24
+
+
+def _to_cell(leaf: jax.Array) -> jax.Array:
+    convert = lax.bitcast_convert_type if _is_stored_as_bits(leaf.dtype) else lax.convert_element_type
+    return convert(leaf, scalar_dtype())
+
+
+def _from_cell(cell: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (lax.bitcast_convert_type if _is_stored_as_bits(dtype) else lax.convert_element_type)(cell, dtype)
+
+
+@custom_vmap
+def together(scalars: T) -> T:
+    """`scalars`, computed once and in one kernel."""
+    return Bundle.of(scalars).open()
+
+
+@together.def_vmap
+def _together_batched(size: int, batched: Any, scalars: Any) -> tuple[Any, Any]:
+    return scalars, batched[0]

@@ -1,0 +1,53 @@
+"""Where no curvature is known, at the start and after a stall: the unknowns' units, and how far to step.
+
+The first step goes down the gradient in the metric of a diagonal D, whose largest entry is 1, for a distance of
+`reach` in that metric.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlbfgs._state import Problem
+from jaxlbfgs._vector import Vector, each, scalar, shrink, sums
+
+FRACTION = 0.7  # of the start's own norm
+NEGLIGIBLE = 1e-20  # A start this small says nothing about the size of the answer.
+SMALLEST = 1e-12  # of an unknown's unit, relative to the largest
+DOUBT = 4.0  # A sum of squares of log |x| that is as likely to be chance as a difference of units.
+
+
+def metric(problem: Problem, x: Vector, g: Vector, restarting: jax.Array) -> tuple[Vector, jax.Array]:
+    """D and `reach`.
+
+    An unknown's unit is its `scale`, or else |x| to a power. After a stall the power is 1, because steepest
+    descent fails on mixed units. At the start it is the slope with which log |g| falls against log |x|, which is
+    1 if the sizes differ by their units, and 0 if they differ by chance.
+    """
+    sizes = abs(x)
+    if problem.scaled:
+        sizes = each(lambda own, scale: jnp.where(restarting, own, scale), sizes, problem.typical)
+    largest = sizes.max_abs()
+    largest = jnp.where(largest > NEGLIGIBLE, largest, 0)
+    sizes = shrink(sizes, jnp.where(largest > 0, largest, jnp.inf), g.dtype)
+    logs = each(lambda size: jnp.where((size > 0) & (largest > 0), jnp.log(jnp.maximum(size, SMALLEST)), 0), sizes)
+    if problem.scaled:
+        return each(jnp.exp, logs * 2), jnp.where(largest > 0, largest, 1)
+
+    known = each(lambda size, slope: ((size > 0) & (slope != 0)).astype(g.dtype), sizes, g)
+    u, v = logs * known, each(lambda slope: jnp.log(jnp.maximum(jnp.abs(slope), SMALLEST)), g) * known
+    count, su, sv, suu, suv = sums(known, u, v, u * u, u * v)
+    count = jnp.maximum(count, 1)
+    power = jnp.clip((su * sv / count - suv) / (suu - su * su / count + DOUBT), 0, 1)
+    D = each(jnp.exp, logs * (2 * jnp.where(restarting, 1, power)))
+    norm = jnp.where(restarting, 1, FRACTION * jnp.sqrt(sizes.dot(sizes / D)))
+    return D, jnp.where(largest > 0, norm * largest, 1)
+
+
+def length(
+    problem: Problem, direction: Vector, D: Vector, descent: jax.Array, reach: jax.Array, unit: jax.Array
+) -> jax.Array:
+    """The multiple of `direction` that goes as far as `reach`. A preconditioner sizes its own step, unless `scale` does."""
+    if problem.precondition is not None and not problem.scaled:
+        return unit
+    squared = descent if problem.precondition is None else direction.dot(direction / D)
+    return reach * jax.lax.rsqrt(jnp.where(squared > 0, squared, scalar(1)))

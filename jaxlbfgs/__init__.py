@@ -8,13 +8,16 @@ from jaxlbfgs._check_gradient import check_gradient
 from jaxlbfgs._checkpoint import load, save
 from jaxlbfgs._covariance import covariance
 from jaxlbfgs._diagnose import diagnose
+from jaxlbfgs._found import Found
 from jaxlbfgs._interrupt import interrupted
+from jaxlbfgs._multistart import multistart
 from jaxlbfgs._result import Result
 from jaxlbfgs._run import run
 from jaxlbfgs._state import State, Trace
 from jaxlbfgs._status import Status
 
 __all__ = [
+    "Found",
     "Result",
     "State",
     "Status",
@@ -26,6 +29,7 @@ __all__ = [
     "init",
     "interrupted",
     "load",
+    "multistart",
     "run",
     "save",
     "step",

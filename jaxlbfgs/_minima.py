@@ -1,0 +1,51 @@
+"""Sort the ends of many solves into distinct minima, on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MARGIN = 10.0  # The solver's own estimate of what remains may be short by this factor.
+EVIDENCE = 8  # Solves that repeat a value at a new point, before that counts as a symmetry.
+
+
+class Ends(NamedTuple):
+    """Converged solves, one a row, sorted by value."""
+
+    x: np.ndarray
+    value: np.ndarray
+    step: np.ndarray  # the max-norm of the step that the solver would take next
+    decrease: np.ndarray  # what it would expect of that step
+
+
+def by_params(ends: Ends, rtol: float) -> np.ndarray:
+    """For each solve, the first that ended at the same point."""
+    radius = rtol * np.abs(ends.x) + MARGIN * ends.step[:, None]
+    # Only neighbours along one direction are compared, so a million solves do not take a million squared steps.
+    size = np.abs(ends.x).mean(axis=0) + radius.mean(axis=0)
+    weights = np.random.default_rng(0).uniform(1, 2, size.shape) / np.where(size > 0, size, 1)
+    along, reach = ends.x @ weights, 2 * radius @ weights
+    order = np.argsort(along)
+    low, high = np.searchsorted(along[order], along - reach), np.searchsorted(along[order], along + reach, "right")
+    first = np.full(len(along), -1)
+    for i in range(len(first)):
+        if first[i] < 0:
+            near = order[low[i] : high[i]]
+            near = near[first[near] < 0]
+            first[near[(np.abs(ends.x[near] - ends.x[i]) <= radius[near] + radius[i]).all(axis=1)]] = i
+    return first
+
+
+def by_value(ends: Ends, rtol: float) -> np.ndarray:
+    """For each solve, the first that ended at the same value."""
+    lowest = ends.value - rtol * np.abs(ends.value) - MARGIN * ends.decrease
+    first, leader = np.empty(len(lowest), int), 0
+    for i in range(len(first)):
+        first[i] = leader = leader if lowest[i] <= ends.value[leader] else i
+    return first
+
+
+def looks_symmetric(points: np.ndarray, values: np.ndarray) -> bool:
+    """Whether solves that repeat a value mostly do so at a new point, given both groupings."""
+    distinct_points, distinct_values = len(np.unique(points)), len(np.unique(values))
+    at_new_points, at_known_points = distinct_points - distinct_values, len(points) - distinct_points
+    return at_new_points >= max(EVIDENCE, 4 * at_known_points)

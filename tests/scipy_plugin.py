@@ -14,6 +14,7 @@ MENTION = re.compile("l[-_]bfgs[-_]b", re.IGNORECASE)
 PINNED = {
     "test_l_bfgs_b": "the number of calls, and two iterates",
     "test_minimize_l_bfgs_b_ftol": "that each of four values of ftol ends at an iterate of its own",
+    "test_initial_step_scaling": "the number of iterations, on a gradient that is half the true one",
 }
 
 original_minimize = scipy.optimize.minimize
@@ -39,8 +40,8 @@ def concerns_l_bfgs_b(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "method" in parameters:
         return bool(MENTION.search(str(parameters["method"])))
-    source = inspect.getsource(item.function)
-    return "minimize(" in source and "MINIMIZE_METHODS" in source or bool(MENTION.search(source))
+    source = re.sub("#.*", "", inspect.getsource(item.function))
+    return ("minimize(" in source and "MINIMIZE_METHODS" in source) or bool(MENTION.search(source))
 
 
 def pytest_collection_modifyitems(items):

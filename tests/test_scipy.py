@@ -136,6 +136,15 @@ def test_hess_inv_is_positive_definite_and_meets_the_secant_condition():
     assert np.linalg.eigvalsh(result.hess_inv.todense()).min() > 0
 
 
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_hess_inv_of_a_small_quadratic_is_its_inverse(seed, exact):
+    matrix, centre = random_quadratic(seed, 4)
+    jac = (lambda x: matrix @ (x - centre)) if exact else None
+    result = minimize(lambda x: (x - centre) @ matrix @ (x - centre) / 2, np.zeros(4), jac=jac)
+    np.testing.assert_allclose(result.hess_inv @ matrix, np.eye(4), atol=1e-6 if exact else 0.1)
+
+
 @pytest.mark.parametrize("jac", [rosen_der, None])
 @pytest.mark.parametrize(("option", "count"), [("maxiter", "nit"), ("maxfun", "nfev")])
 def test_budgets_are_kept_exactly(jac, option, count):

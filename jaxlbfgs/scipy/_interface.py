@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
-from scipy.optimize import LbfgsInvHessProduct, OptimizeResult, OptimizeWarning
+from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from jaxlbfgs._status import Status
 from jaxlbfgs.scipy._differences import EPS, Differences
+from jaxlbfgs.scipy._hess_inv import hess_inv
 from jaxlbfgs.scipy._objective import Objective, Point
 from jaxlbfgs.scipy._solve import Limits, Solve
 from jaxlbfgs.scipy._stepper import Bounds
@@ -179,7 +180,7 @@ def _minimize(
         objective = Objective(fun, jac, args)
         outcome = Solve(objective, x0, box, memory, limits).run(None if callback is None else _read_callback(callback))
 
-    x, value, grad = outcome.point
+    x, value, grad = outcome.path[-1]
     status, message = ENDINGS[outcome.status]
     if status == 0 and fixed.all():
         message = "All independent variables were fixed by bounds."
@@ -193,7 +194,7 @@ def _minimize(
         message=message,
         x=x.copy(),
         success=status == 0,
-        hess_inv=LbfgsInvHessProduct(outcome.steps, outcome.changes),
+        hess_inv=hess_inv(outcome.path, memory, objective.differences),
     )
 
 

@@ -1,29 +1,26 @@
 """The host's loop: evaluate, tell, call back, and judge the stalls."""
 
-import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlbfgs._status import Status
 from jaxlbfgs.scipy._differences import FORWARD_STEP
+from jaxlbfgs.scipy._hess_inv import DEFAULT_PAIRS
 from jaxlbfgs.scipy._noise import Standpoint, is_flat, meets_ftol, probes, rebounds
 from jaxlbfgs.scipy._objective import Objective, Point
 from jaxlbfgs.scipy._stepper import Bounds, Stepper
 
 STALLS = (Status.PRECISION_LIMIT, Status.LINE_SEARCH_FAILED)
 FLOAT32_SPACING = float(np.finfo(np.float32).eps)
-DEFAULT_PAIRS = 10  # in `hess_inv`, as in SciPy
 
 
 class Outcome(NamedTuple):
-    point: Point
+    path: Sequence[Point]  # the latest iterates
     status: Status
     iterations: int
-    steps: np.ndarray  # a row for each of the latest iterations
-    changes: np.ndarray  # of the gradient, over those steps
 
 
 class Limits(NamedTuple):
@@ -40,7 +37,8 @@ class Solve:
     def __init__(self, objective: Objective, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: Limits):
         self.objective, self.differences, self.limits, self.x0 = objective, objective.differences, limits, x0
         self.box = bounds or (np.array(-np.inf), np.array(np.inf))
-        self.path = deque([objective(x0)], maxlen=(memory or DEFAULT_PAIRS) + 1)  # ends at the iterate
+        # The path ends at the iterate. With differences, its last steps may all be too short for `hess_inv`.
+        self.path = deque([objective(x0)], maxlen=None if self.differences else (memory or DEFAULT_PAIRS) + 1)
         options = {"max_iterations": limits.maxiter, "max_evaluations": limits.maxfun, "max_line_search": limits.maxls}
         self.stepper = Stepper(x0, bounds, memory, options if limits.gtol is None else options | {"gtol": limits.gtol})
         self.proposal = x0, x0  # the ends of the latest step that the curvature model chose
@@ -67,7 +65,7 @@ class Solve:
             if status == Status.RUNNING and not self._affordable():
                 status = Status.MAX_EVALUATIONS
             if status != Status.RUNNING:
-                return Outcome(point, Status(status), iterations, *self._pairs())
+                return Outcome(self.path, Status(status), iterations)
             if reopened:
                 self.stepper.reopen()
                 latest = self.objective(point.x)
@@ -111,14 +109,3 @@ class Solve:
             # The first trial of a search is always taken: even a tiny step can reveal a flat valley.
             return not is_first and bool((np.abs(trial - x) <= FLOAT32_SPACING * np.abs(x)).all())
         return bool(self.differences and (np.abs(trial - x) <= FORWARD_STEP * np.maximum(np.abs(x), 1)).all())
-
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The latest steps that show a positive curvature, and the changes of gradient over them."""
-        steps, changes = np.empty((2, len(self.path) - 1, self.x0.size))
-        kept = 0
-        with np.errstate(all="ignore"):
-            for old, new in itertools.pairwise(self.path):
-                s, y = np.subtract(new.x, old.x, out=steps[kept]), np.subtract(new.grad, old.grad, out=changes[kept])
-                resolved = not self.differences or (np.abs(s) > np.abs(self.differences.steps(new.x))).any()
-                kept += bool(resolved and np.finfo(float).tiny < s @ y < np.inf)
-        return steps[:kept], changes[:kept]

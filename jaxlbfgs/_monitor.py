@@ -133,7 +133,7 @@ class Monitor:
             return
         if np.ndim(status):
             self._bar = self._bar or Bar(np.size(status), "solve")
-            self._bar.show_solves(status, report.value)
+            self._bar.show_solves(status, report.value, report.gradient_norm)
             return
         self._bar = self._bar or Bar(self._watching.total, "it")
         figures = f"value={float(report.value):.9g}, gradient={float(report.gradient_norm):.2g}"

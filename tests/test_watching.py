@@ -173,7 +173,7 @@ def test_nested_batches_share_one_bar(capsys):
     assert result.converged.all()
     err = capsys.readouterr().err
     assert err.count("\n") == 1
-    assert "6/6" in last_line(err)
+    assert all(part in last_line(err) for part in ("6/6", f"lowest={result.value.min():.9g}", "gradient"))
 
 
 @pytest.mark.usefixtures("short_stretches")

@@ -68,7 +68,10 @@ def split_by_sign(args, weights, lower, upper):
         return quadratic(x, *args) + np.tile(weights, 2) @ parts, np.r_[weights + g, weights - g]
 
     bounds = np.maximum(np.c_[np.r_[lower, -upper], np.r_[upper, -lower]], 0)
-    found = minimize(fun, bounds[:, 0], jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 0, "gtol": 1e-9})
+    parts = bounds[:, 0]
+    for _ in range(4):  # SciPy can stop short of the optimum, and goes on when restarted.
+        found = minimize(fun, parts, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 0, "gtol": 1e-9})
+        parts = found.x
     return np.subtract(*np.split(found.x, 2)), found.fun
 
 

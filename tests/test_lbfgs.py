@@ -1,5 +1,7 @@
 """The limited-memory model against dense BFGS, through `inverse_hessian` and the points that it asks for."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -41,8 +43,8 @@ def stored(model):
     """The model's pairs (s, y) with H y = s, oldest first, and the diagonal that it starts from."""
     order = np.roll(np.arange(MEMORY), -int(model.head))
     steps, changes = (np.asarray(history.blocks[0], float)[order] for history in (model.S, model.Y))
-    pairs = list(zip(steps * np.asarray(model.weights)[:, None], changes, strict=True))
-    return pairs[-min(int(model.pairs), MEMORY) :], np.asarray(model.D.blocks[0], float)
+    pairs = list(zip(steps * np.asarray(model.weights)[order, None], changes, strict=True))
+    return [(s, y) for s, y in pairs if s.any()], np.asarray(model.D.blocks[0], float)
 
 
 @pytest.mark.parametrize("initial", [None, INITIAL], ids=["diagonal", "preconditioned"])
@@ -64,7 +66,7 @@ def test_direction_is_that_of_dense_bfgs_as_the_ring_wraps(initial):
 
 def test_secant_condition_on_a_quadratic():
     results = [state.result() for state in iterations(on_quadratic, 3 * MEMORY)]
-    for old, new in zip(results, results[1:], strict=False):
+    for old, new in itertools.pairwise(results):
         step = new.params - old.params
         assert_allclose(new.inverse_hessian(new.grad - old.grad), step, atol=1e-6 * np.abs(step).max())
 

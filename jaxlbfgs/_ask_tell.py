@@ -14,7 +14,9 @@ from jaxlbfgs._loop import advance
 from jaxlbfgs._objective import cacheable, check_value, trace_objective
 from jaxlbfgs._options import UNLIMITED, Options
 from jaxlbfgs._program import Program, call_compiled, split
-from jaxlbfgs._start import require_single, start, with_aux
+from jaxlbfgs._shard_map import check_axes
+from jaxlbfgs._sharding import onto_mesh
+from jaxlbfgs._start import beside, require_single, start, with_aux
 from jaxlbfgs._state import Aux, State
 from jaxlbfgs._transition import transition
 
@@ -68,6 +70,8 @@ def tell(state: State, value: Any, grad: PyTree, aux: PyTree = None, *, donate: 
     require_single(state, "state")
     layout = state.problem.layout
     value = check_value(value, "value")
+    if isinstance(value, jax.core.Tracer):
+        check_axes(value, state.x, "value")
     failed = grad is None and not isinstance(value, jax.core.Tracer) and not np.isfinite(value)
     if not (is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)):
         value = value.astype(float) if is_array(value) else np.asarray(value, float)
@@ -80,6 +84,7 @@ def tell(state: State, value: Any, grad: PyTree, aux: PyTree = None, *, donate: 
 
 
 def _tell(state: State, value: jax.Array, grad: list[Any], aux: Aux) -> State:
+    state = onto_mesh(state, grad)
     return transition(state, value.reshape(()), state.problem.layout.pack_gradient(grad), aux)
 
 
@@ -108,7 +113,7 @@ def step(
     """
     require_single(state, "state")
     objective = trace_objective(fun, state, args, has_aux, gradient)
-    state = with_aux(state, objective.output_shapes().aux)
+    state = beside(objective, with_aux(state, objective.output_shapes().aux))
     objective, state = refuse_derivatives((cacheable(objective, state.trial), state), NO_DERIVATIVE)
     return call_compiled(_step, objective, state, donate=donate)
 

@@ -14,7 +14,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxlbfgs._record import record, static
-from jaxlbfgs._vector import on_cpu, scalar_dtype
+from jaxlbfgs._sharding import varying
+from jaxlbfgs._vector import Vector, by_platform, scalar_dtype, select
 
 T = TypeVar("T")
 
@@ -52,15 +53,41 @@ def when(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) ->
 
     def once(loop: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         # Tied to the loop's variable, or XLA would move the work on them in front of the loop.
-        going, tied = lax.optimization_barrier((loop[0], operands))
+        if varying(operands):  # Inside `shard_map`, one barrier would make each of them vary like all the others.
+            going, tied = loop[0], jax.tree.map(lambda leaf: lax.optimization_barrier((loop[0], leaf))[1], operands)
+        else:
+            going, tied = lax.optimization_barrier((loop[0], operands))
         return ~going, update(mask, loop[1], *tied)
 
     return lax.while_loop(lambda loop: loop[0], once, (any_lane(flag), carry))[1]
 
 
-def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
-    """As `when`, for a `flag` that mostly holds. An accelerator would wait for the host at the branch."""
-    return when(flag, update, carry, *operands) if on_cpu() else update(flag, carry, *operands)
+def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any, like: Vector) -> T:
+    """As `when`, for a `flag` that mostly holds, and work on vectors `like` this one.
+
+    Only one CPU takes the branch. An accelerator would wait for the host there, and on a mesh the reductions
+    inside could not share an all-reduce with those outside.
+    """
+    if like.is_split:
+        return update(flag, carry, *operands)
+    update = jax.jit(update)  # One trace serves both wordings.
+    return by_platform(lambda flag, *rest: when(flag, update, *rest), update, flag, carry, *operands)
+
+
+def rarely(flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
+    """`take()` if `flag` holds, and otherwise zeros, for sums over vectors `like` this one.
+
+    On a mesh they are always taken, and share the all-reduce of some other sum. A branch would add one.
+    """
+    take = jax.jit(take)
+
+    def masked() -> T:
+        taken = take()
+        return select(flag, taken, jax.tree.map(jnp.zeros_like, taken))
+
+    if like.is_split:
+        return masked()
+    return lax.cond(any_lane(flag), masked, lambda: jax.tree.map(jnp.zeros_like, masked()))
 
 
 @record
@@ -79,7 +106,7 @@ class Bundle(Generic[T]):
     def of(scalars: T) -> "Bundle[T]":
         leaves, tree = jax.tree.flatten(scalars)
         cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in leaves]
-        cells += [np.zeros((1, 1), scalar_dtype())] * (-len(cells) % BUNDLE_WIDTH)
+        cells += [lax.full_like(cells[0], 0)] * (-len(cells) % BUNDLE_WIDTH)
         rows = [lax.concatenate(cells[i : i + BUNDLE_WIDTH], 1) for i in range(0, len(cells), BUNDLE_WIDTH)]
         return Bundle(tree, tuple(leaf.dtype for leaf in leaves), lax.optimization_barrier(lax.concatenate(rows, 0)))
 

@@ -1,7 +1,7 @@
 """Pack the optimisable leaves of a pytree into a few real blocks, and back.
 
 Small leaves of one dtype share a block, so that a model of 500 leaves costs what one array does. The largest
-leaves get a block each, which saves a copy. A leaf that lives on a device mesh also keeps its shape, and with
+leaves get a block each, which saves a copy. A leaf that may be split over devices also keeps its shape, and with
 it its sharding. All blocks have one working dtype: the widest among the leaves, and at least float32.
 """
 
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlbfgs._sharding import NO_AXES, Axes, conform, device_count
 from jaxlbfgs._vector import Vector
 
 PyTree = Any
@@ -70,7 +71,8 @@ class Leaf:
     position: int  # among all the leaves of the tree
     shape: tuple[int, ...]
     dtype: np.dtype
-    sharding: Any  # as far as its type tells, or None for a leaf that is not on a mesh
+    sharding: Any  # as far as its type tells, or None for a leaf that is not split over devices
+    varying: Axes = NO_AXES  # the axes of `shard_map` along which it differs
 
     @property
     def on_mesh(self) -> bool:
@@ -86,6 +88,7 @@ class Leaf:
         return math.prod(self.shape) * (2 if self.is_complex else 1)
 
     def to_real(self, array: jax.Array) -> jax.Array:
+        array = conform(array, self.sharding, self.varying)
         if self.is_complex:
             array = jnp.stack([array.real, array.imag], axis=-1)
         return array if self.on_mesh else array.reshape(-1)
@@ -106,10 +109,11 @@ class Layout:
     leaves: tuple[Leaf, ...]
     constants: tuple[tuple[int, Static], ...]  # leaves that are not arrays, with their positions
     carried: tuple[int, ...]  # positions of the arrays that are not optimised
+    across: Axes = NO_AXES  # the axes of `shard_map` along which one solve is split
 
     @functools.cached_property
     def size(self) -> int:
-        return sum(leaf.size for leaf in self.leaves)
+        return sum(leaf.size * device_count(self.across & leaf.varying) for leaf in self.leaves)
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -140,9 +144,9 @@ class Layout:
         """The real dtype in which the objective sees each block."""
         return tuple(real_dtype(self.leaves[block[0]].dtype) for block in self.blocks)
 
-    @functools.cached_property
+    @property
     def shapes(self) -> Vector:
-        """The shape, dtype and sharding of each block."""
+        """The shape, dtype and sharding of each block. Not cached, since an enclosing `shard_map` changes them."""
         leaves = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in self.leaves]
         return jax.eval_shape(self.pack, leaves)
 
@@ -156,9 +160,8 @@ class Layout:
         parts = [
             leaf.to_real(jnp.asarray(array)).astype(self.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)
         ]
-        return Vector(
-            parts[block[0]] if len(block) == 1 else jnp.concatenate([parts[i] for i in block]) for block in self.blocks
-        )
+        blocks = (parts[b[0]] if len(b) == 1 else jnp.concatenate([parts[i] for i in b]) for b in self.blocks)
+        return Vector(blocks, self.across)
 
     def unpack(self, vector: Vector) -> list[jax.Array]:
         """Blocks -> one array for each optimised leaf, in that leaf's dtype."""
@@ -186,7 +189,7 @@ class Layout:
             info = jnp.finfo(dtype)  # XLA may drop a pair of casts, but not `reduce_precision`.
             return block if dtype == block.dtype else lax.reduce_precision(block, info.nexp, info.nmant)
 
-        return Vector(map(narrow, vector.blocks, self.block_dtypes))
+        return Vector(map(narrow, vector.blocks, self.block_dtypes), self.across)
 
     def merge(self, arrays: Sequence[Any], carried: Sequence[Any] | None = None) -> PyTree:
         """The user's tree around `arrays`. Without `carried`, every other leaf is None, as in a gradient."""

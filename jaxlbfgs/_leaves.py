@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlbfgs._layout import Layout, Leaf, PyTree, Static, is_array, snapshot
+from jaxlbfgs._sharding import NO_AXES, Axes, split_sharding, varying
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -47,16 +48,12 @@ def _firmness(leaf: Any) -> int:
     return 1 if leaf.ndim == 0 and getattr(leaf, "weak_type", False) else 2
 
 
-def _mesh_sharding(leaf: Any) -> Any:
-    sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.Array) else None
-    return sharding if sharding is not None and sharding.mesh.size > 1 else None
-
-
-def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
+def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) -> tuple[Layout, list[Any], list[Any]]:
     """Return the layout, the leaves to optimise, and the arrays that are only carried along.
 
     Floating leaves are optimised. Beside floating arrays an integer is a count or an index, and is carried.
     It is a start only where there is no such array: `jnp.array([0, 0])`, or the 1 in `[-1.2, 1]`.
+    Inside `shard_map` one solve is split `across` some axes, and along those `apart` each device has its own.
     """
     flat, tree = jax.tree.flatten(params)
     kinds = [_kind(leaf) for leaf in flat]
@@ -68,7 +65,7 @@ def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
         if kind == "float":
             leaf = leaf if isinstance(leaf, jax.Array) else snapshot(np.asarray(leaf))
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            leaves.append(Leaf(position, leaf.shape, dtype, _mesh_sharding(leaf)))
+            leaves.append(Leaf(position, leaf.shape, dtype, split_sharding(leaf, across), varying(leaf) | apart))
             active.append(leaf)
         elif isinstance(leaf, jax.Array):
             carried[position] = leaf
@@ -85,7 +82,7 @@ def split_params(params: PyTree) -> tuple[Layout, list[Any], list[Any]]:
             f"params has nothing to optimise (its leaves: {found or 'none'}). "
             "It needs at least one number, or one non-empty array of numbers."
         )
-    return _layout(tree, tuple(leaves), tuple(constants), tuple(carried)), active, list(carried.values())
+    return _layout(tree, tuple(leaves), tuple(constants), tuple(carried), across), active, list(carried.values())
 
 
 _layout = functools.lru_cache(maxsize=64)(Layout)  # Equal layouts share their cached properties.

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlbfgs._layout import PyTree, is_array
-from jaxlbfgs._leaves import like_params
+from jaxlbfgs._leaves import is_traced, like_params
 from jaxlbfgs._program import Program, split, trace
 from jaxlbfgs._record import record, static
+from jaxlbfgs._shard_map import check_axes, check_differentiable
 from jaxlbfgs._state import Aux, State
 from jaxlbfgs._vector import Vector
 
@@ -70,11 +71,16 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
         value = jnp.asarray(check_value(value, "The value of fun", hint)).reshape(())
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"The value of fun must be floating-point, but has dtype {value.dtype}.")
+        check_axes(value, x, "The value of fun")
         if gradient == "given":
             return Evaluation(value, layout.pack_gradient(like_params("grad", grad, layout)), Aux(*split(aux)))
         return Undifferentiated(value, Aux(*split(aux)), gradient)
 
-    return trace(on_vector, state.trial, (state.problem.carried, args if isinstance(args, tuple) else (args,)))
+    # Copies, because the state may be donated to a call that also reads the program's data.
+    carried = [a if is_traced(a) else jax.device_put(a, may_alias=False) for a in state.problem.carried]
+    objective = trace(on_vector, state.trial, (carried, args if isinstance(args, tuple) else (args,)))
+    check_differentiable(objective.code.jaxpr, gradient, layout)
+    return objective
 
 
 def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any:
@@ -140,4 +146,6 @@ def cacheable(objective: Program, like: Vector) -> Program:
     A custom derivative rule is Python code that may have changed, so its gradient is traced now. Any other
     gradient follows from the jaxpr, and tracing it (several times the work) can wait for a compilation.
     """
-    return trace(lambda x: evaluate(objective, x), like) if objective.code.has_rules else objective
+    if not objective.code.has_rules:
+        return objective
+    return trace(lambda x, objective: evaluate(objective, x), like, (objective,))

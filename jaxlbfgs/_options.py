@@ -157,6 +157,8 @@ def _method(method: Any, memory: Any, layout: Layout, resumed: Problem | None) -
         return "bfgs", None
     if method in (None, "lbfgs"):
         return "lbfgs", memory or default_memory(layout.size)
+    if layout.across:
+        raise ValueError(f'method={method!r} needs all of params on one device, but shard_map splits it. Use "lbfgs".')
     if layout.size > MOST_DENSE_UNKNOWNS:
         gigabytes = (2 if method == "bfgs" else 3) * layout.size**2 * layout.dtype.itemsize / 1e9
         raise ValueError(

@@ -16,7 +16,8 @@ from jaxlbfgs._objective import cacheable, trace_objective
 from jaxlbfgs._options import UNLIMITED
 from jaxlbfgs._program import Program, call_compiled
 from jaxlbfgs._result import Result
-from jaxlbfgs._start import start, with_aux
+from jaxlbfgs._shard_map import value_axes
+from jaxlbfgs._start import beside, start, with_aux
 from jaxlbfgs._state import State
 from jaxlbfgs._traced import solve_watched
 
@@ -86,6 +87,7 @@ def run(
     """
     state = start(
         params,
+        value_axes(fun, params, args),
         bounds=bounds,
         l1=l1,
         method=method,
@@ -112,7 +114,7 @@ def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> R
 
 
 def _solve(objective: Program, state: State, watching: Watching) -> Result:
-    objective = cacheable(objective, state.trial)
+    objective, state = cacheable(objective, state.trial), beside(objective, state)
     if not is_traced((objective, state)):
         return solve_eagerly(objective, state, watching)
     if watching.wanted:

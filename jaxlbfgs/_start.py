@@ -19,11 +19,13 @@ from jaxlbfgs._layout import Layout, PyTree, real_dtype
 from jaxlbfgs._lbfgs import Lbfgs
 from jaxlbfgs._leaves import for_each_leaf, split_params
 from jaxlbfgs._options import UNLIMITED, Options, Request, read_options
-from jaxlbfgs._program import split
+from jaxlbfgs._program import Program, split
 from jaxlbfgs._result import Result
+from jaxlbfgs._shard_map import roles_of_axes
+from jaxlbfgs._sharding import Axes, conform_to, everywhere, onto_mesh, vary, varying
 from jaxlbfgs._state import Aux, Problem, Scalars, State, Trace
 from jaxlbfgs._status import Status
-from jaxlbfgs._vector import Vector, each, scalar
+from jaxlbfgs._vector import Vector, each, place, scalar
 
 # From this many unknowns on, an iteration's time goes into reading the history, which is then kept in
 # float32. The iterate, its gradient and every test on them keep the working dtype.
@@ -32,14 +34,17 @@ COMPACT_SIZE = 1000
 NO_AUX = Aux(*split(None))
 
 
-def start(params: PyTree, **options: Unpack[Options]) -> State:
-    """Check the user's input, and return a state whose pending evaluation is at its iterate."""
+def start(params: PyTree, value_axes: Axes | None = None, /, **options: Unpack[Options]) -> State:
+    """Check the user's input, and return a state whose pending evaluation is at its iterate.
+
+    `value_axes` are those of `shard_map` along which the objective's value varies, if they are known.
+    """
     if isinstance(params, Result):
         raise TypeError("params is a Result. Pass result.state to resume, or result.params to start afresh.")
     if isinstance(params, State):
         require_single(params, "params")
         return _resume(read_options(params.problem.layout, params.problem, **options), params)
-    layout, leaves, carried = split_params(params)
+    layout, leaves, carried = split_params(params, *roles_of_axes(params, options, value_axes))
     return _begin(read_options(layout, None, **options), leaves, carried)
 
 
@@ -67,7 +72,15 @@ def with_aux(state: State, like: Aux, *, may_change: bool = False) -> State:
             f"{state.aux.skeleton[0]} with {describe(state.aux)[1]} to {like.skeleton[0]} with {describe(like)[1]}."
         )
     zeros = [(np if isinstance(a.dtype, np.dtype) else jnp).zeros(a.shape, a.dtype) for a in like.data]
-    return replace(state, aux=Aux(like.skeleton, zeros))
+    return replace(state, aux=Aux(like.skeleton, vary(zeros, varying(state.scalars.status))))
+
+
+def beside(objective: Program, state: State) -> State:
+    """`state`, placed and typed as evaluations of `objective` will leave it."""
+    state = onto_mesh(state, (*state.x.blocks, *objective.data))
+    if not state.aux.data:
+        return state
+    return replace(state, aux=jax.tree.map(conform_to, state.aux, objective.output_shapes().aux))
 
 
 @jax.jit
@@ -110,7 +123,7 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         restarting=jnp.bool_(False),
     )
     model = _model(request, diagonal)
-    return State(problem, x, x.full(0), NO_AUX, diagonal.full(0), x, model, scalars, _trace(request.trace))
+    return place(State(problem, x, x.full(0), NO_AUX, diagonal.full(0), x, model, scalars, _trace(request.trace)), x)
 
 
 def _model(request: Request, diagonal: Vector) -> Model:
@@ -145,11 +158,11 @@ def _resume(request: Request, state: State) -> State:
         limits=limits,
         first_iteration=now.iterations,
     )
-    unchanged = same_box & (now.status != Status.NOT_FINITE.value)
+    unchanged = everywhere(same_box, state.x.across) & (now.status != Status.NOT_FINITE.value)
     value = jnp.where(unchanged, now.value, jnp.nan)
     now = now._replace(value=value, status=_first_status(request, problem), unverified=jnp.bool_(True))
     x = box.clip(state.x)
-    return replace(state, problem=problem, x=x, trial=x, scalars=now, trace=_trace(request.trace))
+    return place(replace(state, problem=problem, x=x, trial=x, scalars=now, trace=_trace(request.trace)), x)
 
 
 def _first_status(request: Request, problem: Problem) -> jax.Array:
@@ -157,7 +170,7 @@ def _first_status(request: Request, problem: Problem) -> jax.Array:
     if request.scale is not None:
         valid &= functools.reduce(jnp.logical_and, (((b > 0) & (b < jnp.inf)).all() for b in problem.typical.blocks))
     status = jnp.where(request.limits.max_evaluations == 0, Status.MAX_EVALUATIONS.value, Status.RUNNING.value)
-    return jnp.where(valid, status, Status.INVALID_INPUT.value).astype(jnp.int32)
+    return jnp.where(everywhere(valid, request.layout.across), status, Status.INVALID_INPUT.value).astype(jnp.int32)
 
 
 def _trace(length: int) -> Trace | None:

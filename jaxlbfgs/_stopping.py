@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxlbfgs._box import Box
-from jaxlbfgs._control import any_lane
+from jaxlbfgs._control import rarely
 from jaxlbfgs._status import Status
-from jaxlbfgs._vector import Vector, each, scalar, select, sums
+from jaxlbfgs._vector import Vector, each, scalar, sums
 
 PATIENCE = 5  # Iterations that lower f by no more than rounding, before they count as a stall.
 
@@ -57,7 +56,7 @@ class Survey(NamedTuple):
 
     sensitivity: jax.Array  # sum |g x|: the change of f if each unknown changed by its own size
     typical_sensitivity: jax.Array  # the same, with each |x| raised to its typical size
-    largest: jax.Array  # max |x|
+    escaped: jax.Array  # how many unknowns have grown beyond `extent / eps`
 
 
 class Event(NamedTuple):
@@ -91,15 +90,16 @@ def ceiling(watch: Watch, eps: float) -> jax.Array:
     return jnp.minimum(watch.best + min(1e3 * eps, eps ** (2 / 3)) * jnp.abs(watch.best), watch.first)
 
 
-def _survey(iterate: Iterate, wanted: jax.Array) -> Survey:
+def _survey(iterate: Iterate, wanted: jax.Array, eps: float) -> Survey:
     """Zeros, at no cost, unless `wanted`."""
+    limit = (iterate.extent / min(eps, 1e-7)).astype(iterate.x.dtype)
 
     def take() -> Survey:
         x, r = abs(iterate.x), abs(iterate.box.reduce(iterate.x, iterate.g))
-        return Survey(*sums(r * x, r * each(jnp.maximum, x, iterate.typical)), x.max_abs())
+        beyond = each(lambda size: (~(size < limit)).astype(size.dtype), x)  # A count shares the sums' all-reduce.
+        return Survey(*sums(r * x, r * each(jnp.maximum, x, iterate.typical), beyond))
 
-    zeros = Survey(scalar(0), scalar(0), scalar(0))
-    return lax.cond(any_lane(wanted), lambda: select(wanted, take(), zeros), lambda: zeros)
+    return rarely(wanted, take, like=iterate.x)
 
 
 def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iterate) -> Decision:
@@ -114,7 +114,7 @@ def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iter
     tight, loose = eps**0.75, eps**0.5
     small = event.has_curvature & ((decrement <= tight * f) | (f <= loose * jnp.abs(watch.first)))
     far = event.stepped & (event.iterations % 8 == 0)
-    found = _survey(iterate, stalled | far | (small & limits.default_rule) | (event.gradient_norm == 0))
+    found = _survey(iterate, stalled | far | (small & limits.default_rule) | (event.gradient_norm == 0), eps)
     G, Gx = found.sensitivity, found.typical_sensitivity
 
     at_minimum = (decrement <= tight * f) & (loose * f >= G)
@@ -125,7 +125,7 @@ def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iter
     reasons = [(~event.finite, Status.NOT_FINITE)]
     if limits.target is not None:
         reasons.append((event.value <= limits.target, Status.TARGET_REACHED))
-    reasons.append((~(found.largest * min(eps, 1e-7) < iterate.extent), Status.DIVERGED))
+    reasons.append((found.escaped > 0, Status.DIVERGED))
     if limits.default_rule:
         reasons.append((converged, Status.CONVERGED))
     else:

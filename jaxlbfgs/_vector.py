@@ -1,7 +1,7 @@
 """Vector algebra on tuples of real blocks, and on histories: blocks with a leading axis of rows.
 
-This is the only module that reduces over the unknowns, so it alone needs to know about sharding and about
-the wordings that XLA compiles well. `python -m benchmarks.speed` shows the effect of each wording.
+This is the only module that reduces over the unknowns, so it alone needs to know how to reduce across devices, and
+which wordings XLA compiles well. `python -m benchmarks.speed` shows the effect of each wording.
 """
 
 import functools
@@ -14,20 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlbfgs import _sharding as sharding
+from jaxlbfgs._sharding import MAX, NO_AXES, SUM, Axes, may_be_split, vary, varying
+
 # Reduced-precision products (TF32 on a GPU, bfloat16 on a TPU) are too coarse for curvature pairs.
 HIGHEST = lax.Precision.HIGHEST
 MOST_UNROLLED = 16  # Up to this many rows, a sum written out is fused with its readers and runs on every core.
 SHORT = 4096  # On a shorter block, a reduction costs more in launching kernels than in reading numbers.
+LONG = 2**21  # A CPU's matrix product adds term after term: over 1e8 equal float32 terms it is 15% short.
 
 
-def on_cpu() -> bool:
-    """Whether to use the wordings that were tuned for XLA's CPU compiler."""
-    return jax.default_backend() == "cpu"
+def by_platform(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], *operands: Any) -> Any:
+    """One of two wordings. The choice is made on lowering, so it is right for `jax.export` too, and costs no branch."""
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
 
 
-def contract(a: jax.Array, b: jax.Array, axes: int = 1) -> jax.Array:
-    """`tensordot` at full precision. A CPU always gives that, but has its fast kernels only if it is not asked to."""
-    return jnp.tensordot(a, b, axes, precision=None if on_cpu() else HIGHEST)
+def contract(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`tensordot` over one axis, at full precision. A CPU always gives that, but is fast only if it is not asked to."""
+    return by_platform(functools.partial(_product, precision=None), _product, a, b)
+
+
+def _product(a: jax.Array, b: jax.Array, precision: Any = HIGHEST) -> jax.Array:
+    return lax.dot_general(a, b, (((a.ndim - 1,), (0,)), ((), ())), precision)
 
 
 def scalar_dtype() -> np.dtype:
@@ -41,22 +49,25 @@ def scalar(value: Any) -> jax.Array:
 
 def each(function: Callable[..., jax.Array], *vectors: "Vector") -> "Vector":
     """Apply an elementwise function, block by block."""
-    return Vector(map(function, *(vector.blocks for vector in vectors)))
+    return Vector(map(function, *(vector.blocks for vector in vectors)), max(vector.across for vector in vectors))
 
 
 @jax.tree_util.register_pytree_node_class
 class Vector:
-    """A point or a direction. Arithmetic is elementwise, and a scalar takes the dtype of the blocks."""
+    """A point or a direction. Arithmetic is elementwise, and a scalar takes the dtype of the blocks.
 
-    def __init__(self, blocks: Iterable[Any]):
-        self.blocks = tuple(blocks)
+    Inside `shard_map` the blocks may be one device's part of a vector that is split `across` some axes.
+    """
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return self.blocks, None
+    def __init__(self, blocks: Iterable[Any], across: Axes = NO_AXES):
+        self.blocks, self.across = tuple(blocks), across
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Axes]:
+        return self.blocks, self.across
 
     @classmethod
-    def tree_unflatten(cls, _: None, blocks: Iterable[Any]) -> "Vector":
-        return cls(blocks)
+    def tree_unflatten(cls, across: Axes, blocks: Iterable[Any]) -> "Vector":
+        return cls(blocks, across)
 
     def __repr__(self) -> str:
         return f"Vector{self.blocks}"
@@ -67,7 +78,12 @@ class Vector:
 
     @property
     def size(self) -> int:
-        return sum(block.size for block in self.blocks)
+        return sum(block.size * sharding.device_count(self.across & varying(block)) for block in self.blocks)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a reduction may need other devices."""
+        return bool(self.across) or any(map(may_be_split, self.blocks))
 
     def _apply(self, op: Callable[[Any, Any], jax.Array], other: Any) -> "Vector":
         if isinstance(other, Vector):
@@ -108,47 +124,71 @@ class Vector:
 
     def max_abs(self) -> jax.Array:
         """The max-norm. Not a test for NaN: some of XLA's kernels skip it."""
+        if self.is_split:
+            return _largest(lambda bits: bits.max(initial=0), self)
         return functools.reduce(jnp.maximum, (scalar(jnp.abs(b).max(initial=0)) for b in self.blocks))
 
     def ravel(self) -> jax.Array:
-        """All the unknowns as one array, for the dense methods."""
-        return jnp.concatenate([block.reshape(-1) for block in self.blocks])
+        """All the unknowns as one array on every device, for the dense methods."""
+        return jnp.concatenate([sharding.conform(block, None, NO_AXES).reshape(-1) for block in self.blocks])
 
     def unravel(self, flat: jax.Array) -> "Vector":
         parts = jnp.split(flat, np.cumsum([block.size for block in self.blocks])[:-1])
-        return Vector(part.reshape(block.shape) for part, block in zip(parts, self.blocks, strict=True))
+        return each(lambda part, block: sharding.conform_to(part.reshape(block.shape), block), Vector(parts), self)
+
+
+def _fold(how: sharding.Fold, local: Callable[..., Any], *vectors: Vector) -> Any:
+    groups = list(zip(*(vector.blocks for vector in vectors), strict=True))
+    return sharding.fold(how, local, groups, max(vector.across for vector in vectors))
 
 
 def sums(*vectors: Vector) -> list[jax.Array]:
-    """The sum of each of some vectors of one dtype."""
+    """The sum of each of some vectors of one dtype. Across devices all sums have one dtype, to share an all-reduce."""
+    is_split = vectors[0].is_split
+
+    def one_by_one(*blocks: jax.Array) -> list[jax.Array]:
+        return [block.sum(dtype=scalar_dtype() if is_split else None) for block in blocks]
+
+    def stacked(*blocks: jax.Array) -> list[jax.Array]:
+        return list(jnp.unstack(_product(jnp.stack(blocks), jnp.ones_like(blocks[0]), None)))
 
     def of_blocks(*blocks: jax.Array) -> list[jax.Array]:
-        if on_cpu() and blocks[0].ndim == 1 and 32 < blocks[0].size < SHORT and len(blocks) > 1:
-            return list(jnp.unstack(contract(jnp.stack(blocks), jnp.ones_like(blocks[0]))))
-        return [block.sum() for block in blocks]
+        short = not is_split and blocks[0].ndim == 1 and 32 < blocks[0].size < SHORT and len(blocks) > 1
+        return list(map(scalar, by_platform(stacked, one_by_one, *blocks) if short else one_by_one(*blocks)))
 
-    by_block = map(of_blocks, *(vector.blocks for vector in vectors))
-    return [functools.reduce(operator.add, map(scalar, parts)) for parts in zip(*by_block, strict=True)]
+    return _fold(SUM, of_blocks, *vectors)
+
+
+def _largest(maxima: Callable[..., Any], *vectors: Vector) -> Any:
+    """Max-norms, NaN included. Magnitudes have the order of their bits, and on a CPU the maximum of integers
+    vectorises where that of floats does not."""
+    dtype = vectors[0].dtype
+    integer = np.dtype(f"i{dtype.itemsize}")
+
+    def of_blocks(*blocks: jax.Array) -> Any:
+        return maxima(*(lax.bitcast_convert_type(lax.abs(block), integer) for block in blocks))
+
+    bits = _fold(MAX, of_blocks, *vectors)
+    return jax.tree.map(lambda largest: scalar(lax.bitcast_convert_type(largest, dtype)), bits)
 
 
 def max_norms(first: Vector, second: Vector) -> tuple[jax.Array, jax.Array]:
     """The max-norms of two vectors in one pass, NaN included.
 
-    Magnitudes have the order of their bits. On a CPU, the maximum of integers vectorises and that of floats
-    does not, and only a reduction with two operands is fused with the work that produces them.
+    On a CPU only a reduction with two operands is fused with the work that produces them. XLA cannot spread
+    such a reduction over devices without an all-gather.
     """
-    if not on_cpu():
+    if first.is_split:
         return first.max_abs(), second.max_abs()
-    integer = np.dtype(f"i{first.dtype.itemsize}")
 
-    def of_blocks(*blocks: jax.Array) -> tuple[jax.Array, ...]:
-        bits = tuple(lax.bitcast_convert_type(jnp.abs(block), integer) for block in blocks)
-        zero, axes = np.zeros((), integer), range(blocks[0].ndim)
-        return lax.reduce(bits, (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
+    def both(*bits: jax.Array) -> tuple[jax.Array, ...]:
+        zero = np.zeros((), bits[0].dtype)
+        return lax.reduce(bits, (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), range(bits[0].ndim))
 
-    by_block = map(of_blocks, first.blocks, second.blocks)
-    a, b = (functools.reduce(lax.max, parts) for parts in zip(*by_block, strict=True))
-    return scalar(lax.bitcast_convert_type(a, first.dtype)), scalar(lax.bitcast_convert_type(b, first.dtype))
+    def apart(*bits: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(lax.reduce_max(part, range(part.ndim)) for part in bits)
+
+    return _largest(functools.partial(by_platform, both, apart), first, second)
 
 
 def shrink(vector: Vector, size: jax.Array, dtype: Any) -> Vector:
@@ -186,19 +226,41 @@ def write_row(history: Vector, index: jax.Array, vector: Vector, condition: jax.
 
 def project(history: Vector, vector: Vector) -> jax.Array:
     """The inner product of each row with `vector`."""
-    products = (
-        scalar(contract(rows, block, block.ndim)) for rows, block in zip(history.blocks, vector.blocks, strict=True)
-    )
-    return functools.reduce(operator.add, products)
+    is_split = vector.is_split
+
+    def of_blocks(rows: jax.Array, block: jax.Array) -> jax.Array:
+        if is_split or block.ndim != 1 or (block.size > LONG and block.dtype == np.float32):
+            return (rows * block[None]).sum(range(1, rows.ndim), scalar_dtype() if is_split else None)
+        return contract(rows, block)
+
+    return _fold(SUM, lambda *blocks: scalar(of_blocks(*blocks)), history, vector)
 
 
 def combine(coefficients: jax.Array, history: Vector) -> Vector:
     """The sum of the rows, each times its coefficient."""
     coefficients = coefficients.astype(history.dtype)
 
+    def unrolled(coefficients: jax.Array, rows: jax.Array) -> jax.Array:
+        return functools.reduce(operator.add, map(operator.mul, jnp.unstack(coefficients), jnp.unstack(rows)))
+
     def of_block(rows: jax.Array) -> jax.Array:
-        if on_cpu() and len(rows) <= MOST_UNROLLED and rows.size >= SHORT * len(rows):
-            return functools.reduce(lax.add, map(lax.mul, jnp.unstack(coefficients), jnp.unstack(rows)))
+        if len(rows) <= MOST_UNROLLED and rows.size >= SHORT * len(rows):
+            return by_platform(unrolled, _product, coefficients, rows)
         return contract(coefficients, rows)
 
     return each(of_block, history)
+
+
+def place(tree: Any, x: Vector) -> Any:
+    """Put the vectors and histories in `tree` where `x` is, and give everything the type that it will keep."""
+
+    def is_vector(node: Any) -> bool:
+        return isinstance(node, Vector)
+
+    def follow(node: Any) -> Any:
+        return each(sharding.follow, node, x) if is_vector(node) else node
+
+    tree = sharding.onto_mesh(tree, x.blocks)
+    if x.is_split:
+        tree = jax.tree.map(follow, tree, is_leaf=is_vector)
+    return vary(tree, varying(tree) - x.across)

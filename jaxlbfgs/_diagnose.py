@@ -4,13 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlbfgs._check_gradient import paragraph
-from jaxlbfgs._hessian import obstacle
 from jaxlbfgs._layout import PyTree
-from jaxlbfgs._objective import evaluate
 from jaxlbfgs._probe import Probe, compiled, is_pair, require_concrete, traced, untraced
 from jaxlbfgs._program import Program
 from jaxlbfgs._result import Result
@@ -84,7 +81,8 @@ def diagnose(
     Args:
         fun, args: Those of the solve.
         result: One solve's `Result` or `State`. It supplies the bounds, `l1` and `scale`.
-        has_aux, gradient: As in `run`. By default they are read from `result` and from what `fun` returns.
+        has_aux, gradient: As in `run`. Only `gradient="forward"` must be repeated: the rest shows in `result` and
+            in what `fun` returns.
         traceable: False for a function that JAX cannot trace. It is then called on concrete arrays, and must
             return `(value, grad)` or `((value, aux), grad)`.
 
@@ -109,7 +107,7 @@ def diagnose(
     solve = Solve(
         status=Status(int(result.status)),
         converged=bool(result.converged),
-        first=float(state.scalars.watch.first),
+        progress=float(np.fmax(float(state.scalars.watch.first) - float(result.value), 0)),
         value=float(result.value),
         evaluations=int(result.evaluations),
         non_finite=int(state.scalars.non_finite),
@@ -119,54 +117,17 @@ def diagnose(
     if solve.status == Status.INVALID_INPUT:  # There may be no point within such bounds.
         return Diagnosis(solve.status, solve.value, (Finding("invalid_input", (), result.message),), (), 0)
     with np.errstate(all="ignore"):
-        if traceable:
-            probe, objective = _probe(fun, result, args, has_aux, gradient)
-        else:
-            probe, objective = Probe(untraced(fun, state, args, gradient), state), None
+        objective = _trace(fun, result, args, has_aux, gradient) if traceable else None
+        probe = Probe(compiled(objective, state) if objective else untraced(fun, state, args, gradient), state)
         findings, notes = judge(probe, objective, solve)
     return Diagnosis(solve.status, solve.value, tuple(findings), tuple(notes), probe.evaluations)
 
 
-def _probe(
-    fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | None, gradient: str | None
-) -> tuple[Probe, Program]:
-    """A result does not record how `fun` was called, so take the way that fits both."""
-    state = result.state
-    if has_aux is None or gradient is None:
-        found_aux, given = _convention(fun, result, args, has_aux, gradient)
-        has_aux, gradient = found_aux if has_aux is None else has_aux, gradient or ("given" if given else None)
-    if gradient is None:
-        objective = traced(fun, state, args, has_aux, "reverse")
-        if obstacle(lambda x: evaluate(objective, x).g, state.x) is None:
-            probe = Probe(compiled(objective, state), state)
-            # Forward mode stays finite past a NaN in an unused branch of `where`, and reverse mode does not.
-            if probe.is_finite(probe.here) or not np.isfinite(probe.flatten(state.g)).all() or not result.evaluations:
-                return probe, objective
-    objective = traced(fun, state, args, has_aux, gradient or "forward")
-    return Probe(compiled(objective, state), state), objective
-
-
-def _convention(
-    fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | None, gradient: str | None
-) -> tuple[bool, bool]:
-    """Whether `fun` returns an auxiliary output, and whether it returns a gradient."""
-    found = False, False
-
-    def inspect(*inputs: Any) -> float:
-        nonlocal found
-        if is_pair(output := fun(*inputs)):
-            if is_pair(output[0]):
-                found = True, True
-            elif gradient is not None:
-                found = gradient != "given", gradient == "given"
-            else:
-                is_aux = _shapes(output[1]) == _shapes(result.aux) if has_aux is None else has_aux
-                found = is_aux, not is_aux
-        return 0.0
-
-    traced(inspect if callable(fun) else fun, result.state, args, False, "reverse")
-    return found
-
-
-def _shapes(tree: PyTree) -> Any:
-    return jax.tree.structure(tree), [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(tree)]
+def _trace(fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | None, gradient: str | None) -> Program:
+    """A result does not record how `fun` was called, so whatever is not given is read from what `fun` returns."""
+    state, has_aux = result.state, result.aux is not None if has_aux is None else has_aux
+    if gradient is None and callable(fun):
+        outputs = []
+        traced(lambda *inputs: outputs.append(fun(*inputs)) or 0.0, state, args, False, "reverse")
+        gradient = "given" if is_pair(outputs[0]) and (not has_aux or is_pair(outputs[0][0])) else None
+    return traced(fun, state, args, has_aux, gradient or "reverse")

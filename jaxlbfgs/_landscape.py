@@ -17,6 +17,7 @@ from jaxlbfgs._program import Program, call_compiled, trace
 from jaxlbfgs._vector import Vector
 
 LANCZOS_STEPS = 60
+LANCZOS_ENTRIES = 2**27  # A basis of 1 GB. A problem too large for that gets fewer steps, but at least 10.
 BALANCING_ROUNDS = 6  # Each at least halves the logarithm of the spread that is left.
 
 
@@ -45,8 +46,16 @@ class Edge(NamedTuple):
     distance: float
 
 
+class Jump(NamedTuple):
+    distance: float
+    value: float  # 0 if only the gradient jumps
+    g: np.ndarray
+
+
 class Landscape:
-    def __init__(self, probe: Probe, objective: Program | None):
+    """The objective around `probe.here`, which the solver reached by lowering the value by `progress`."""
+
+    def __init__(self, probe: Probe, objective: Program | None, progress: float):
         self.probe, self.rng = probe, np.random.default_rng(0)
         x, _, g = probe.here
         self.value = probe.total(probe.here)
@@ -63,6 +72,13 @@ class Landscape:
         held = (below & (slope > 0)) | (above & (slope < 0)) | (below & above) | ((x == 0) & (abs(g) < probe.l1))
         self.free, self.slope = ~held, np.where(held, 0, slope)
         self._exact = None if objective is None else _exact_product(probe, objective)
+        self.curvature = self._curvature()
+
+        # A size from the start or the leaf may be far too large for a stiff unknown. None should change the value
+        # by more than the value itself, the progress made, or the effect of the most influential unknown.
+        units = self.curvature.units
+        if reach := np.fmax.reduce(abs(x) / units, initial=math.sqrt(max(abs(self.value), progress))):
+            self.sizes = np.fmin(self.sizes, reach * units)
 
     def distance(self, step: np.ndarray) -> float:
         return float(np.max(abs(step) / self.sizes, where=self.sizes > 0, initial=0))
@@ -71,10 +87,11 @@ class Landscape:
         """Signs, with weights that keep two terms from cancelling exactly."""
         return self.rng.uniform(0.5, 1, self.sizes.size) * self.rng.choice([-1, 1], self.sizes.size)
 
-    def _around(self, step: np.ndarray) -> np.ndarray:
-        """The change of the gradient from -step to +step."""
+    def _around(self, step: np.ndarray) -> tuple[float, np.ndarray]:
+        """The change of the value and of the gradient, from -step to +step."""
         centre = self.probe.centre(slice(None), step)
-        return np.where(self.free, self.probe(centre + step).g - self.probe(centre - step).g, 0)
+        before, after = self.probe(centre - step), self.probe(centre + step)
+        return after.value - before.value, np.where(self.free, after.g - before.g, 0)
 
     def product(self, v: np.ndarray) -> np.ndarray:
         """H v on the free unknowns: from differences of the gradient, where JAX gives no finite product."""
@@ -86,9 +103,9 @@ class Landscape:
             if np.isfinite(exact).all():
                 return exact * length
         step = self.probe.eps ** (1 / 3) / length
-        return np.nan_to_num(self._around(step * v) / (2 * step), posinf=0, neginf=0)
+        return np.nan_to_num(self._around(step * v)[1] / (2 * step), posinf=0, neginf=0)
 
-    def curvature(self) -> Curvature:
+    def _curvature(self) -> Curvature:
         """Balance the rows of H by random products, then run Lanczos' method with full reorthogonalisation."""
         units, curved = self.sizes, np.zeros_like(self.free)
         for _ in range(BALANCING_ROUNDS):
@@ -98,7 +115,7 @@ class Landscape:
 
         slope = units * self.slope
         v = _unit(slope) + _unit(self.rng.normal(size=slope.size) * self.free) / 2
-        steps = min(LANCZOS_STEPS, int(self.free.sum()))
+        steps = min(LANCZOS_STEPS, max(LANCZOS_ENTRIES // slope.size, 10), int(self.free.sum()))
         basis, projected = np.zeros((steps, slope.size)), np.zeros((steps, steps))
         for i in range(steps):
             basis[i] = _unit(v)
@@ -125,13 +142,28 @@ class Landscape:
                 break
         return points
 
-    def outward(self, direction: np.ndarray) -> Iterator[np.ndarray]:
-        """Steps from a small fraction of the sizes to 32 times them, or to 32 if they are below 1."""
+    def outward(self, direction: np.ndarray, first: float = math.inf) -> Iterator[np.ndarray]:
+        """Steps from a small fraction of the sizes to 32 times them, or to 32 if they are below 1.
+
+        By default the first five reach a distance of 1/16. They begin sooner if `first * direction` is shorter.
+        """
         if length := self.distance(direction):
             direction = direction / length
             farthest = 32 * max(1, 1 / abs(direction).max())
+            near = 4.0 ** np.arange(np.clip(np.floor(np.log2(first * length) / 2), -30, -6), -1)
             far = np.geomspace(1 / 8, farthest, min(round(2 * math.log2(8 * farthest)) + 1, 40))
-            yield from (direction * t for t in (*4.0 ** np.arange(-6, -1), *far))
+            yield from (direction * t for t in (*near, *far))
+
+    def brink(self, points: list[Descent], level: float) -> list[Descent]:
+        """Where a walk stays within `level` for long, bisect for the end of that: long steps can jump a valley."""
+        end = next((i for i, point in enumerate(points) if not abs(point.drop) <= level), 0)
+        if end < 5:
+            return []
+        flat, beyond, found = points[end - 2], points[end], []
+        while len(found) < 16 and not beyond.drop > level:
+            found += self.walk([(flat.x + beyond.x) / 2 - self.probe.here.x], 0)
+            flat, beyond = (found[-1], beyond) if abs(found[-1].drop) <= level else (flat, found[-1])
+        return found
 
     def axes(self) -> Iterator[np.ndarray]:
         """Each free unknown of a small problem, or a random direction in each leaf; then the way to the origin."""
@@ -143,37 +175,45 @@ class Landscape:
             yield from (direction, -direction)
         yield -x * self.free
 
-    def noise(self) -> list[tuple[float, float, float]]:
-        """For each width at which the values look like noise: the width, the noise, and the lowest value seen.
+    def noise(self) -> float:
+        """The scatter of ten values around a cubic, if a hundredth of the width leaves it as it is.
 
-        The scatter of ten values around a cubic falls with the width for a smooth function, and for a kink.
-        It is noise if a tenth of the width leaves it as it is.
+        For a smooth function, and for a kink, it falls with the width. Ripples that show only over wide steps may
+        be the true shape, so they count only if they hide a lower value.
         """
-        probe, found, lowest = self.probe, [], math.inf
-        direction = self.random() * self.sizes * self.free
-        direction = np.where(probe.centre(slice(None), direction / 100) < probe.here.x, -abs(direction), direction)
-        direction = np.where(probe.here.x + direction / 100 < probe.lower, abs(direction), direction)
-        widths = [10.0**-k for k in range(2, 11) if 10.0**-k > 5 * probe.eps]
+        probe, direction = self.probe, self.random() * self.sizes * self.free
+        if not direction.any():
+            return 0.0
+        # After a start at zero, small unknowns may only mean that the noise trapped the solver there.
+        longest = 1 if probe.typical.any() else max(1, min(1, (probe.upper - probe.lower).min()) / abs(direction).max())
+        widths = 10.0 ** np.arange(min(math.ceil(math.log10(longest)), 10) - 2, -11, -1)
+        widths, scatters, lowest = widths[widths > 5 * probe.eps], [], 0.0
         for width in widths:
-            places = (np.arange(1, 11) + self.rng.uniform(-0.4, 0.4, 10)) / 10
-            values = np.array([probe.total(probe(probe.here.x + t * width * direction)) for t in places]) - self.value
+            # Only the lower side, because a solve that met a jump of the value has ended right beside it.
+            centre = probe.centre(slice(None), width * direction)
+            step = min(width * direction, -width * direction, key=lambda step: probe.total(probe(centre + step)))
+            places = (np.arange(1, 11) - self.rng.uniform(0, 0.8, 10)) / 10
+            values = np.array([probe.total(probe(centre + t * step)) for t in places]) - self.value
             powers = np.vander(places, 4)
-            scatter = values - powers @ np.linalg.pinv(powers) @ values
-            found.append(float(np.linalg.norm(scatter)) / math.sqrt(10 - 4))
-            lowest = float(np.fmin.reduce(values + self.value, initial=lowest))
-        pairs = zip(widths, itertools.pairwise(found), strict=False)
-        return [(width, min(pair), lowest) for width, pair in pairs if 0 < max(pair) < 4 * min(pair)]
+            scatters.append(np.linalg.norm(values - powers @ np.linalg.pinv(powers) @ values) / math.sqrt(10 - 4))
+            lowest = np.fmin.reduce(values, initial=lowest)
+        steady = [
+            float(np.median(run))
+            for width, *run in zip(widths, scatters, scatters[1:], scatters[2:], strict=False)
+            if 0 < np.max(run) < 5 * np.min(run) and (width <= 1e-4 or lowest < -run[0] / 10)
+        ]
+        return max(steady, default=0.0)
 
-    def kink(self) -> tuple[float, np.ndarray] | None:
-        """A distance across which the gradient jumps, and the jump: one that a step 16 times shorter still sees."""
-        direction, shortest = self.random() * self.sizes * self.free, 4 * self.probe.eps
-        steps = [step for step in 16.0 ** np.arange(-7, -1) * 2 if step > shortest]
-        for step, (near, far) in zip(
-            steps, itertools.pairwise(self._around(s * direction) for s in steps), strict=False
-        ):
-            size, wider = (float(np.linalg.norm(jump * self.sizes)) for jump in (near, far))
-            if wider / 2 < size < wider * 2 and size > 1e3 * self.probe.rounding(self.probe.here):
-                return float(step), near
+    def jump(self) -> Jump | None:
+        """A change of the value or the gradient across the point, that a step 16 times shorter still sees."""
+        direction, least = self.random() * self.sizes * self.free, 1e3 * self.probe.rounding(self.probe.here)
+        steps = (step for step in 16.0 ** np.arange(-7, -1) * 2 if step > 4 * self.probe.eps)
+        for near, far in itertools.pairwise(Jump(step, *self._around(step * direction)) for step in steps):
+            if least < abs(near.value) and 0.5 < far.value / near.value < 2:
+                return near
+            size, wider = (np.linalg.norm(jump.g * self.sizes) for jump in (near, far))
+            if least < size and 0.5 < wider / size < 2:
+                return near._replace(value=0.0)
         return None
 
     def edge(self, first: Iterable[np.ndarray]) -> Edge | None:

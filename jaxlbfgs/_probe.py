@@ -5,28 +5,25 @@ the arithmetic on them adds no rounding to that of the objective.
 """
 
 import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxlbfgs._ask_tell import ask
-from jaxlbfgs._layout import Layout, Leaf, PyTree, real_dtype
+from jaxlbfgs._layout import Layout, Leaf, PyTree
 from jaxlbfgs._leaves import is_traced, like_params
 from jaxlbfgs._objective import cacheable, check_value, evaluate, trace_objective
 from jaxlbfgs._program import Program, call_compiled
 from jaxlbfgs._state import State
 from jaxlbfgs._vector import Vector
 
-
-class Evaluator(NamedTuple):
-    call: Callable[[Vector], tuple[Any, Vector]]
-    dtypes: set[np.dtype]  # that the value passes through, as far as is known
+Evaluator = Callable[[Vector], tuple[Any, Vector]]  # to the value and the gradient
 
 
 class Sample(NamedTuple):
@@ -57,27 +54,7 @@ def traced(fun: Callable[..., Any], state: State, args: Any, has_aux: bool, grad
 
 
 def compiled(objective: Program, state: State) -> Evaluator:
-    keyed, jaxpr = cacheable(objective, state.trial), objective.code.jaxpr
-    casts = _casts(jaxpr, jaxpr.invars[len(objective.data) :], jaxpr.outvars[:1])
-    return Evaluator(lambda x: call_compiled(_value_and_gradient, keyed, x), casts)
-
-
-def _casts(jaxpr: Jaxpr, inputs: Sequence[Any], outputs: Sequence[Any]) -> set[np.dtype]:
-    """The real dtypes of what is computed on the way from `inputs` to `outputs`."""
-    reached, needed, found = set(map(id, inputs)), set(map(id, outputs)), set()
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if used := [v.aval for v in equation.outvars if id(v) in needed and id(v) in reached]:
-            needed.update(map(id, equation.invars))
-            dtypes = (getattr(aval, "dtype", bool) for aval in used)
-            found |= {real_dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}
-            for inner in jaxprs_in_params(equation.params):
-                same = len(inner.invars) == len(equation.invars)  # Otherwise any input may be one that was reached.
-                pairs = zip(inner.invars, equation.invars if same else inner.invars, strict=True)
-                found |= _casts(inner, [v for v, outer in pairs if not same or id(outer) in reached], inner.outvars)
-    return found
+    return functools.partial(call_compiled, _value_and_gradient, cacheable(objective, state.trial))
 
 
 def _value_and_gradient(objective: Program, x: Vector) -> tuple[jax.Array, Vector]:
@@ -104,7 +81,7 @@ def untraced(fun: Callable[..., Any], state: State, args: Any, gradient: str | N
             return value, x
         return value, _pack_gradient(layout, like_params("grad", grad, layout))
 
-    return Evaluator(call, set())
+    return call
 
 
 _pack_gradient = jax.jit(Layout.pack_gradient, static_argnums=0)
@@ -129,21 +106,21 @@ class Probe:
         self.spans = _spans(self.layout)
         self._calls = [0]  # shared with the copies that `moved` makes
         self.value_dtype = np.dtype(np.float64)
+        self.noise = 0.0  # of the value, once it has been measured
         self.here = self(self.flatten(state.x))
 
-        # An unknown is only as fine as its own dtype, that of the value, and any that fun narrows to in between.
-        shared = {self.value_dtype, *evaluator.dtypes.difference(self.layout.block_dtypes)}
-        self.precision = max({*shared, *self.layout.block_dtypes}, key=_eps).name
+        # An unknown is only as fine as its own dtype and that of the value.
+        self.precision = max({self.value_dtype, *self.layout.block_dtypes}, key=_eps).name
         self.spacing, self.tiny = np.empty((2, self.layout.size))
         for _, leaf, entries in self.spans:
-            self.spacing[entries] = max(map(_eps, {leaf.dtype, *shared}))
+            self.spacing[entries] = max(_eps(leaf.dtype), _eps(self.value_dtype))
             self.tiny[entries] = float(jnp.finfo(leaf.dtype).tiny)
         self.eps = float(self.spacing.max())
 
     def __call__(self, x: np.ndarray) -> Sample:
         """Evaluate at the nearest point that the bounds allow and the leaves can hold."""
         point = self.unflatten(np.clip(x, self.lower, self.upper), rounded=True)
-        value, g = self._evaluator.call(point)
+        value, g = self._evaluator(point)
         value = np.asarray(value)
         if jnp.issubdtype(value.dtype, jnp.floating):
             self.value_dtype = value.dtype
@@ -209,10 +186,10 @@ class Probe:
         return math.isfinite(sample.value) and not self.unusable(sample).any()
 
     def rounding(self, sample: Sample, entries: np.ndarray | slice = slice(None)) -> float:
-        """The least error of a value: its own last digit, and the effect of those of the unknowns."""
+        """The least error of a value: its own last digit, the effect of those of the unknowns, and any noise."""
         effects = np.nan_to_num(abs(sample.g[entries] * sample.x[entries]), posinf=0) * self.spacing[entries]
         own = self.spacing[entries].max() * abs(sample.value) + float(jnp.finfo(self.value_dtype).smallest_subnormal)
-        return float(own + math.sqrt(effects @ effects))
+        return float(own + math.sqrt(effects @ effects)) + self.noise
 
     def sizes(self, least: np.ndarray) -> np.ndarray:
         """The magnitude of each unknown, no less than `least`. A zero takes that of its leaf, or else 1."""

@@ -35,7 +35,7 @@ class Solve(NamedTuple):
 
     status: Status
     converged: bool
-    first: float  # the value at the start
+    progress: float  # how far the value fell from the start
     value: float
     evaluations: int
     non_finite: int
@@ -54,7 +54,7 @@ def judge(probe: Probe, objective: Program | None, solve: Solve) -> tuple[list[F
             "the objective seems to have no minimum. Check its sign, or add bounds or a penalty."
         )
         return [Finding("unbounded", (probe.span(entry).name,), text)], []
-    case = _Case(Landscape(probe, objective), solve)
+    case = _Case(Landscape(probe, objective, solve.progress), solve)
     return case.findings(), case.notes
 
 
@@ -82,22 +82,18 @@ class _Case:
     def __init__(self, land: Landscape, solve: Solve):
         self.land, self.probe, self.solve, self.notes = land, land.probe, solve, list[str]()
         probe, value = self.probe, abs(land.value)
-        self.curvature = land.curvature()
-        self.progress = solve.first - solve.value if solve.first > solve.value else 0.0
+        self.curvature, self.progress = land.curvature, solve.progress
 
         # Where the minimum is zero, the value's own size says nothing. Its natural range stands in: the progress
         # made, or the change from moving each unknown by its size, whichever is less.
-        natural = float(np.nansum((land.sizes / self.curvature.units) ** 2))
+        changes = (land.sizes / self.curvature.units) ** 2
+        natural = float(np.nansum(changes))
         self.range = min(natural, self.progress or math.inf)
+        certain = min(self.range, float(np.nansum(changes[probe.here.x != 0])))  # The size of a zero is a guess.
         self.rounding = probe.rounding(probe.here)
-        self.noise = max(
-            (noise for width, noise, lowest in land.noise() if width <= 1e-4 or lowest < land.value - noise / 10),
-            default=0.0,
-        )
+        self.noise = probe.noise = land.noise()
         # A change of the value that is more than rounding, noise and the tail of a converging sequence.
-        self.material = (
-            probe.eps ** (2 / 3) * value + 10 * (self.rounding + self.noise) + max(probe.eps, 1e-10) * self.range
-        )
+        self.material = probe.eps ** (2 / 3) * value + 10 * probe.rounding(probe.here) + max(probe.eps, 1e-10) * certain
         if abs(land.value - solve.value) > 10 * self.material + 100 * probe.eps * natural:
             raise ValueError(
                 f"fun gives {land.value:.9g} at result.params, but result.value is {solve.value:.9g}. "
@@ -111,6 +107,7 @@ class _Case:
         walks.append(land.walk(land.outward(self.downhill[2]), self.material))
         self.blocked = any(math.isnan(p.drop) and p.promised > self.material for p in walks[0][:13])
         self.gain = self._best([p for walk in walks for p in walk if p.drop <= 3 * p.promised])
+        self.escape = max(self.material, 1e-4 * min(value, self.progress), 10 * self.gain.drop)
 
     def findings(self) -> list[Finding]:
         solve = self.solve
@@ -119,11 +116,19 @@ class _Case:
         if not found and solve.status != Status.TARGET_REACHED:
             shape = self._saddle() or self._plateau() or self._kink() or self._stopped_early()
             found += [shape] if shape else []
-        if all(finding.verdict == "stopped_early" for finding in found) and (found or not solve.converged):
+        if all(finding.verdict == "stopped_early" for finding in found) and (
+            found or not solve.converged or self._blind()
+        ):
             found += filter(None, [self._bad_scaling()])
             if solve.status not in UNFINISHED and self.gain.drop <= self._worthwhile():
                 found.insert(0, self._precision())
         return found + ([self._unfinished(bool(found))] if solve.status in UNFINISHED else [])
+
+    def _blind(self) -> bool:
+        """Whether the gradient puts the minimum well away, and the value is too coarse to tell."""
+        land, (units, _, _, newton) = self.land, self.curvature
+        far = np.nansum((newton / units) ** 2) > 1e-3 * np.nansum((land.sizes / units) ** 2)
+        return bool(far and 1e-3 * self.progress < -land.slope @ newton / 2 < self.material)
 
     def _best(self, points: list[Descent]) -> Descent:
         return max([Descent(self.probe.here.x, 0.0, 0.0), *(p for p in points if p.drop > 0)], key=lambda p: p.drop)
@@ -142,24 +147,23 @@ class _Case:
 
     def _wrong_gradient(self) -> Finding | None:
         probe, land = self.probe, self.land
-        check, refuted = examine(probe)
-        place = "at the result"
-        if check.ok and check.unresolved and not self.solve.converged:  # A wrong factor hides where the slope is 0.
-            check, place = examine(probe.moved(probe.here.x + land.random() * land.sizes / 30))[0], "near the result"
-        mismatches = [mismatch for mismatch in check.mismatches if math.isfinite(mismatch.gradient)]
-        if not mismatches:
-            return None
-        leaves, details = tuple(m.leaf for m in mismatches), " ".join(map(str, mismatches[:3]))
-        if self.solve.converged:
+        (check, refuted), place = examine(probe), "at the result"
+        if refuted and self.solve.converged:  # At a minimum even a harmless error is large beside the slope.
             steps = np.zeros((len(refuted), land.sizes.size))
             for step, (entries, size) in zip(steps, refuted, strict=True):
                 step[entries] = size
             walks = (land.walk(land.outward(step), self.material) for step in (*steps, *-steps))
             if not any(point.drop > self.material for walk in walks for point in walk):
-                self.notes.append(f"The gradient is inexact, though following differences gains nothing. {details}")
-                return None
+                refuted = []
+        if not refuted:  # A wrong factor hides where the slope is zero.
+            nearby = probe.moved(probe.here.x + land.random() * land.sizes / 30)
+            (check, refuted), place = examine(nearby, max(0.02, math.sqrt(probe.eps))), "near the result"
+        if not refuted:
+            return None
+        mismatches = [mismatch for mismatch in check.mismatches if math.isfinite(mismatch.gradient)]
+        details = " ".join(map(str, mismatches[:3]))
         text = f"The gradient disagrees with differences of the value {place}. {details} {advice(finite=True)}"
-        return Finding("wrong_gradient", leaves, text)
+        return Finding("wrong_gradient", tuple(mismatch.leaf for mismatch in mismatches), text)
 
     def _noisy(self) -> Finding | None:
         probe, floor = self.probe, 100 * self.probe.eps * self.range
@@ -218,8 +222,7 @@ class _Case:
 
     def _is_escape(self, point: Descent) -> bool:
         """Whether `point` is far lower than the gradient can account for."""
-        least = max(self.material, 1e-4 * min(abs(self.land.value), self.progress), 10 * self.gain.drop)
-        return point.drop > max(least, 10 * abs(point.promised))
+        return point.drop > max(self.escape, 10 * abs(point.promised))
 
     def _saddle(self) -> Finding | None:
         land, probe = self.land, self.probe
@@ -228,7 +231,9 @@ class _Case:
             if value >= 0:
                 break
             rise = max(self.material, self.gain.drop)
-            sides = [self._best(land.walk(land.outward(d), rise)) for d in (direction, -direction)]
+            sides = [
+                self._best(land.walk(land.outward(d, math.sqrt(rise / -value)), rise)) for d in (direction, -direction)
+            ]
             walled = land.distance(direction * (below | above)) > land.distance(direction) / 10
             best = self._best(sides)
             if self._is_escape(best) and (walled or min(side.drop for side in sides) > self.material):
@@ -247,7 +252,7 @@ class _Case:
         directions = (*land.axes(), self.downhill[2])
         for direction in directions:
             points = land.walk(land.outward(direction), self.material)
-            best = self._best([best, *filter(self._is_escape, points)])
+            best = self._best([best, *filter(self._is_escape, points + land.brink(points, self.escape))])
             level &= all(abs(point.drop) <= self.material for point in points[:5])
             idle |= (direction != 0) & (len(points) > 5) & all(point.drop == 0 for point in points[:6])
         after = (
@@ -270,17 +275,20 @@ class _Case:
     def _kink(self) -> Finding | None:
         land = self.land
         settled = min(abs(land.value), abs(land.slope) @ land.sizes / 100) <= self.material
-        if (self.solve.converged and settled) or (found := land.kink()) is None:
+        if (self.solve.converged and settled) or (jump := land.jump()) is None:
             return None
-        distance, jump = found
-        effects = abs(jump) * self.land.sizes
-        entry = int(np.argmax(effects))
+        effects = abs(jump.g) * land.sizes
+        entry, leaves = int(np.argmax(effects)), self.probe.leaves(effects > effects.max() / 10)
+        what = f"the slope for {self.probe.name(entry)} jumps by {abs(jump.g[entry]):.3g}"
+        mend = "Use l1= for a penalty on abs(params), bounds for a clip, or smooth the abs, max or norm."
+        if jump.value:
+            what, leaves = f"the value jumps by {abs(jump.value):.3g}", ()
+            mend = "Look for a branch, a comparison or rounding. Use bounds in place of a fixed penalty."
         text = (
-            f"The objective is not smooth here: the slope for {self.probe.name(entry)} jumps by {abs(jump[entry]):.3g} "
-            f"within a relative {distance:.1g} of the result. The method can stall at a kink, whether or not it is "
-            "the minimum. Use l1= for a penalty on abs(params), bounds for a clip, or smooth the abs, max or norm."
+            f"The objective is not smooth here: {what} within a relative {jump.distance:.1g} of the result. "
+            f"The method can stall at such a point, whether or not it is the minimum. {mend}"
         )
-        return Finding("kink", self.probe.leaves(effects > effects.max() / 10), text)
+        return Finding("kink", leaves, text)
 
     def _stopped_early(self) -> Finding | None:
         solve, gain = self.solve, self.gain

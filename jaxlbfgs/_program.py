@@ -15,11 +15,12 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxlbfgs._layout import PyTree, Static, is_array, snapshot
+from jaxlbfgs._layout import PyTree, Static, is_array, is_key, snapshot
 from jaxlbfgs._record import record, static
 from jaxlbfgs._vector import Vector
 
 MOST_COMPILED = 64  # Each entry holds compiled programs, and any data that a nested `jit` closed over.
+SMALL_CONSTANT = 1024
 
 # Parameters that hold the Python rules of `custom_jvp` and `custom_vjp`: new objects on every trace, and
 # unused when a jaxpr is only evaluated.
@@ -48,6 +49,13 @@ class Code:
 _known: weakref.WeakKeyDictionary[Jaxpr, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
+def _constant_key(constant: Any) -> Hashable:
+    """Small arrays count by value: a library such as Diffrax makes its tables anew on every trace."""
+    if np.size(constant) > SMALL_CONSTANT or is_key(constant) or isinstance(constant, jax.core.Tracer):
+        return id(constant)
+    return np.asarray(constant).tobytes()
+
+
 def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
     """A key for what `jaxpr` computes, and whether it holds custom derivative rules at any depth."""
     if jaxpr in _known:
@@ -70,7 +78,7 @@ def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             structure, inner_rules = _structure(getattr(value, "jaxpr", value))
             has_rules |= inner_rules
-            return structure, tuple(id(constant) for constant in getattr(value, "consts", ()))
+            return structure, tuple(map(_constant_key, getattr(value, "consts", ())))
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
         if isinstance(value, dict):

@@ -14,7 +14,7 @@ from jaxlbfgs._implicit import refuse_derivatives
 from jaxlbfgs._laplace import Fault, Survey, survey_by_solves, survey_densely
 from jaxlbfgs._layout import Layout, PyTree
 from jaxlbfgs._leaves import for_each_leaf, is_traced, like_params, spread
-from jaxlbfgs._newton import Newton, Solution
+from jaxlbfgs._newton import Newton, Solve
 from jaxlbfgs._objective import trace_objective
 from jaxlbfgs._program import Program
 from jaxlbfgs._record import record, static
@@ -194,8 +194,6 @@ _FAULTS = {
         "resolved. The solve may have stopped on a saddle: try another start."
     ),
 }
-
-Solve = Callable[[Vector], Solution]
 
 
 def _list(names: tuple[str, ...]) -> str:

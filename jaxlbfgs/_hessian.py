@@ -55,10 +55,10 @@ def hessian_mode(objective: Program, like: Vector) -> Callable[[Program, Vector]
     return _reverse if obstacle(lambda x: _reverse(objective, x)(x), like) is None else reason
 
 
-def by_differences(function: Callable[[Vector], PyTree], x: Vector, problem: Problem, stretch: float = 1) -> Any:
-    """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds.
+def difference_steps(x: Vector, problem: Problem) -> Vector:
+    """How far each unknown may move in a difference: eps^(1/3) of its size, and a quarter of the way to a bound.
 
-    No unknown moves by more than eps^(1/3) of its size, and none counts as smaller than eps^(1/6) of the largest.
+    No unknown counts as smaller than eps^(1/6) of the largest.
     """
     eps, box = problem.layout.eps, problem.box
     largest = jnp.maximum(x.max_abs(), eps ** (1 / 6) * problem.typical.max_abs())
@@ -66,6 +66,12 @@ def by_differences(function: Callable[[Vector], PyTree], x: Vector, problem: Pro
     span = each(lambda block: jnp.maximum(abs(block), least), x) * eps ** (1 / 3)
     for bound in (box.lower, box.upper):
         span = span if bound is None else each(jnp.minimum, span, abs(x - bound) / 4)
+    return span
+
+
+def by_differences(function: Callable[[Vector], PyTree], x: Vector, problem: Problem, stretch: float = 1) -> Any:
+    """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds."""
+    span = difference_steps(x, problem)
 
     def derivative(v: Vector) -> PyTree:
         reach = each(lambda v, span: jnp.where(v == 0, 0, v / span), v, span).max_abs()
@@ -101,7 +107,7 @@ def call_differentiating(driver: Callable[..., Any], objective: Program, *rest: 
     """
     if not objective.code.has_rules:
         return call_compiled(driver, objective, *rest)
-    return call_compiled(_evaluate, trace(lambda _: driver(objective, *rest), Vector(())), None)
+    return call_compiled(_evaluate, trace(lambda _, *inputs: driver(*inputs), Vector(()), (objective, *rest)), None)
 
 
 def _evaluate(program: Program, _: None) -> Any:

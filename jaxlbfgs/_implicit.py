@@ -26,22 +26,20 @@ from jaxlbfgs._box import Box
 from jaxlbfgs._hessian import by_differences, call_differentiating, obstacle, zero_where
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced
-from jaxlbfgs._linear_maps import Map, push, relabel, solve_symmetric, undefined, zeros_like
-from jaxlbfgs._newton import Newton, Walls, ended_well
+from jaxlbfgs._linear_maps import Map, motion, push, relabel, solve_symmetric, undefined, zeros_like
+from jaxlbfgs._newton import Newton, Solution, Walls
 from jaxlbfgs._objective import evaluate
 from jaxlbfgs._program import Program
 from jaxlbfgs._result import Result
 from jaxlbfgs._state import State
-from jaxlbfgs._status import Status
+from jaxlbfgs._stationary import at_kink, ended_well, solve_if_stationary, stopped_short
 from jaxlbfgs._vector import Vector, each, scalar, select
-
-MOST_STEP = 1e-2  # The longest Newton step, relative to x, from a point that still counts as a solution.
 
 
 class Inputs(NamedTuple):
     data: tuple[Any, ...]
     box: Box
-    start: Vector  # matters only to a solve that failed
+    start: Vector  # matters only to a solve that failed, and along a flat direction
 
 
 class Outputs(NamedTuple):
@@ -138,48 +136,35 @@ def _attach_jvp(code: Any, primals: tuple[Inputs, State, Outputs], tangents: Any
 def _tangents(objective: Program, box: Box, end: State, outputs: Outputs, change: Inputs) -> Outputs:
     """`change` has None for each tangent that is zero. Of the arguments, only `end` does not vary."""
     end = lax.stop_gradient(end)
-    newton = Newton(_constant(objective), end)
+    newton = Newton(_constant(objective), end, like_x=True)
     point = _Point(objective, outputs.x, box, newton, change)
-    limits, finished = end.problem.limits, ended_well(end)
-    unsolved = jax.jit(lambda: ~(finished & _is_stationary(newton)))
+    solved = ended_well(end) & ~at_kink(newton)
+
+    @jax.jit
+    def attempt(b: Vector) -> Solution:
+        return solve_if_stationary(newton, select(solved, b, b.full(0)))
 
     def solve(b: Vector) -> Vector:
-        u, trusted = newton.solve(select(finished, b, b.full(0)))
+        u, trusted = attempt(b)
         return select(trusted, u, u.full(jnp.nan))
 
-    def mark_undetermined(dx: Vector) -> Vector:
-        # Reverse mode finds out from its own solve whether a flat direction matters. Forward mode cannot know.
-        moved = dx.max_abs() != 0
-        return each(lambda flat, d: jnp.where(flat & moved, jnp.nan, d), newton.undetermined(finished)[0], dx)
+    def mark_undetermined(both: tuple[Vector, jax.Array]) -> tuple[Vector, jax.Array]:
+        flat = newton.undetermined(attempt, solved)[0]
+        return each(lambda flat, d: jnp.where(flat & (both[1] != 0), jnp.nan, d), flat, both[0]), both[1]
 
-    dx = marked = outputs.x.full(0) if point.w is None else point.w
-    if (force := point.force()) is not None:
-        hessian = newton.hessian._replace(objective=objective)
-        dx = dx - solve_symmetric(lambda v: hessian.at(outputs.x)(v), force, solve)
-        marked = relabel(dx, mark_undetermined, lambda cotangent: cotangent)
+    # Reverse mode learns from its own solve whether a flat direction matters, and passes the NaN on to every input.
+    # Forward mode cannot know, so it marks each variable that has a share in one.
+    moved, hessian = motion(change), newton.hessian._replace(objective=objective)
+    alarm = relabel(moved.astype(outputs.x.dtype), jnp.zeros_like, lambda cotangent: cotangent * 0)
+    dx = -solve_symmetric(lambda v: hessian.at(outputs.x)(v), point.force() + alarm, solve)
+    dx = dx if point.w is None else dx + point.w
+    marked = relabel((dx, moved), mark_undetermined, lambda cotangent: cotangent)[0]
     tangents = dx, end.problem.layout.unpack(marked), point.aux(marked, outputs.aux)
-    dx, params, aux = jax.tree.map(jnp.add, tangents, undefined(change, tangents, unsolved))
+    dx, params, aux = jax.tree.map(jnp.add, tangents, undefined(moved, tangents, ~solved))
 
-    # A value within rounding of the minimum needs no further test, but a loose `ftol` or a target does.
-    tested = limits.ftol is not None or limits.target is not None
     value = point.value().astype(outputs.value.dtype)
-    value += undefined(change, value, unsolved if tested else lambda: ~finished)
-    return Outputs(dx, params, value, aux, undefined(change, outputs.others))
-
-
-def _is_stationary(newton: Newton) -> jax.Array:
-    """True for the statuses that tested the gradient. For the others, whether a Newton step is short."""
-    end = newton.state
-    status = end.scalars.status
-    doubtful = (Status.FTOL_REACHED, Status.TARGET_REACHED, Status.PRECISION_LIMIT)
-    in_doubt = functools.reduce(jnp.logical_or, (status == doubt.value for doubt in doubtful))
-
-    def step_is_short() -> jax.Array:
-        step, trusted = newton.solve(select(in_doubt, newton.gradient(end.g), end.g.full(0)))
-        size = jnp.maximum(end.x.max_abs(), MOST_STEP**2 * end.problem.typical.max_abs())  # The answer may be zero.
-        return trusted & (step.max_abs() <= MOST_STEP * size)
-
-    return lax.cond(in_doubt, step_is_short, lambda: ~in_doubt)
+    value += undefined(moved, value, ~solved | stopped_short(newton))
+    return Outputs(dx, params, value, aux, undefined(moved, outputs.others))
 
 
 class _Point:
@@ -210,18 +195,17 @@ class _Point:
             total += each(lambda a, b, slope: jnp.where(a | b, slope, 0), walls.below, walls.above, slope).dot(self.w)
         return total
 
-    def force(self) -> Vector | None:
+    def force(self) -> Vector:
         """The change of the free variables' gradient, if they stayed where they are."""
-        force = None if self.dl1 is None else self.sign * self.dl1
+        force = self.x.full(0) if self.dl1 is None else self.sign * self.dl1
         if self.dt or self.w is not None:
             primal = None if self.w is None else self.x, self.t
 
             def gradient(moved: tuple[Vector | None, dict[int, Any]]) -> Vector:
                 return evaluate(self._with(moved[1]), moved[0] or self.x).g
 
-            dg = push(gradient, primal, (self.w, self.dt), self._transposed_force)
-            force = dg if force is None else force + dg
-        return None if force is None else zero_where(self.newton.walled, force)
+            force += push(gradient, primal, (self.w, self.dt), self._transposed_force)
+        return zero_where(self.newton.walled, force)
 
     def _transposed_force(self) -> Map:
         """Mixed derivatives commute, so the transpose is the change along x of the gradient in the inputs."""

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlbfgs._hessian import Product
-from jaxlbfgs._newton import MOST_DRIFT, Newton, Solution, curvature_model, ended_well
+from jaxlbfgs._newton import MOST_DRIFT, Newton, Solution, curvature_model
 from jaxlbfgs._objective import evaluate
 from jaxlbfgs._program import Program
 from jaxlbfgs._record import record
 from jaxlbfgs._state import State
-from jaxlbfgs._vector import HIGHEST, Vector, each
+from jaxlbfgs._stationary import ended_well
+from jaxlbfgs._vector import Vector, contract, each, select
 
 BATCH = 32  # Hessian products taken at once, which bounds their memory.
 ROUNDING = 16  # An eigenvalue below this many eps of the largest is zero.
@@ -38,13 +39,13 @@ class Spectrum:
     doubt: jax.Array  # for a flat direction, the least variance that it may have
 
     def solve(self, b: Vector) -> Solution:
-        c = jnp.dot(b.ravel(), self.W, precision=HIGHEST)
-        u = b.full(0) + b.unravel(jnp.dot(self.W, c * self.variance, precision=HIGHEST))
+        c = contract(b.ravel(), self.W)
+        u = b.full(0) + b.unravel(contract(self.W, c * self.variance))
         return Solution(u, self.determines(c))
 
     def determines(self, c: jax.Array) -> jax.Array:
         """Whether the combination with the coordinates `c`, along its last axis, keeps clear of the flat directions."""
-        doubt, variance = (jnp.dot(c * c, part, precision=HIGHEST) for part in (self.doubt, self.variance))
+        doubt, variance = (contract(c * c, part) for part in (self.doubt, self.variance))
         return doubt <= MOST_DOUBT * variance
 
 
@@ -68,14 +69,17 @@ def survey_by_solves(objective: Program, state: State) -> Survey:
 def _survey(objective: Program, state: State, dense: bool) -> Survey:
     value, g, _ = evaluate(objective, state.x)  # It need not be scaled like the function that was minimised.
     newton = Newton(objective, replace(state, g=g))
-    r, none, box = newton.gradient(g), state.x.full(False, bool), state.problem.box
+    r, none, box = newton.gradient, state.x.full(False, bool), state.problem.box
     if dense:
         spectrum, minimum = _decompose(newton)
         step = spectrum.solve(r).u
         undetermined = each(jnp.logical_or, none, none.unravel(~spectrum.determines(spectrum.W)))
     else:
-        spectrum, step = None, newton.solve(r).u
-        undetermined, minimum = newton.undetermined(ended_well(state))
+        # Rounding puts some of a tiny gradient along any flat direction, and it then has no Newton step.
+        first = newton.descent(newton.hessian.at(state.x), curvature_model(state, newton.walled))
+        spectrum, (step, trusted) = None, newton.solve(r)
+        step = select(trusted, step, first)
+        undetermined, minimum = newton.undetermined(newton.solve, ended_well(state))
     decrement = r.dot(step)
     near = decrement <= MOST_DISTANCE**2 + ROUNDING * newton.eps * abs(value)
     faults = {Fault.UNSOLVED: ~ended_well(state), Fault.NOT_A_MINIMUM: ~minimum, Fault.NOT_STATIONARY: ~near}
@@ -105,7 +109,7 @@ def _decompose(newton: Newton) -> tuple[Spectrum, jax.Array]:
     W = jnp.where(free, unit, 0)[:, None] * V
 
     # An eigenvalue that is zero at the exact minimum is only as small as the gradient, but changes with it.
-    nearby = newton.nearby(product, curvature_model(newton.state, newton.walled))
+    nearby = newton.nearby(newton.descent(product, curvature_model(newton.state, newton.walled)))[0]
     again = (times(hessian.at(nearby, stretch=2), W.T) * W.T).sum(1) + jnp.where(free[:, None], 0, V * V).sum(0)
     rounding = ROUNDING * newton.eps * jnp.maximum(abs(eigenvalues).max(), 1)
     flat = (abs(eigenvalues) <= rounding) | (abs(again - eigenvalues) > MOST_DRIFT * abs(eigenvalues))

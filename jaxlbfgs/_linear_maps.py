@@ -53,16 +53,20 @@ def _nan_unless_zero(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.where(leaf == 0, leaf, jnp.nan), tree)
 
 
-def undefined(tangents: PyTree, like: PyTree, condition: Callable[[], Any] = lambda: True) -> PyTree:
-    """Zeros to add to the tangents of `like`, which make their derivative NaN if `condition()` holds.
+def motion(tangents: PyTree) -> jax.Array:
+    """A scalar tangent: zero if all of `tangents` are, and otherwise NaN. A NaN cotangent for it reaches them all."""
+    return _total(relabel(tangents, _nan_unless_zero)) if jax.tree.leaves(tangents) else jnp.float32(0)
 
-    A plain product with NaN would also spoil the derivatives of a caller who does not use `like`, or who masks a
-    failed lane. This leaves zero tangents and cotangents alone, and runs `condition` only if `like` is used.
+
+def undefined(moved: jax.Array, like: PyTree, condition: Any = True) -> PyTree:
+    """Zeros to add to the tangents of `like`, which make their derivative NaN if `condition` holds.
+
+    `moved` is the `motion` of the inputs. A plain product with NaN would also spoil the derivatives of a caller
+    who does not use `like`, or who masks a failed lane. This leaves zero tangents and cotangents alone.
     """
-    if not jax.tree.leaves(tangents) or not jax.tree.leaves(like):
-        return zeros_like(like)
-    moved = _total(relabel(tangents, _nan_unless_zero))
-    moved = relabel(moved, lambda moved: jnp.where(condition(), moved, 0))
+    if not jax.tree.leaves(like):
+        return like
+    moved = relabel(moved, lambda moved: jnp.where(condition, moved, 0))
     return relabel(_add_to_each(zeros_like(like), moved), _nan_unless_zero)
 
 

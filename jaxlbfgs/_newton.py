@@ -4,28 +4,35 @@ The method is conjugate gradients (Hestenes and Stiefel, 1952), preconditioned b
 A singular H is no obstacle as long as b lies in its range.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlbfgs import _diagonal as diagonal
 from jaxlbfgs._hessian import Hessian, Product, hessian_mode, zero_where
 from jaxlbfgs._program import Program
 from jaxlbfgs._state import State
-from jaxlbfgs._status import Status, is_converged
+from jaxlbfgs._status import Status
 from jaxlbfgs._transition import preconditioner
-from jaxlbfgs._vector import Vector, each, scalar, select
+from jaxlbfgs._vector import Vector, each, scalar, select, sums
 
-TOLERANCE = 1e-8  # of the residual, relative to b: about what the default stopping rule leaves in x
+TOLERANCE = 1e-8  # of the residual, relative to b: less than the default stopping rule leaves in x
+TOLERANCE_RANGE = (1e-10, 1e-6)  # within which it follows the accuracy of x, where the user has chosen that
 MOST_RESIDUAL = 1e-2  # when computed afresh, which rounding keeps above eps times the condition number
 MOST_DRIFT = 0.1  # of a curvature, between x and a point just as good; more means that it is really zero
 NULL_SHARE = 1e-4  # of the largest entry of a null vector, below which an entry is the error of the solve
+MOST_PER_PAIR = 20  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
 
 
 class Solution(NamedTuple):
     u: Vector
     trusted: jax.Array
+
+
+Solve = Callable[[Vector], Solution]
 
 
 class Walls(NamedTuple):
@@ -34,11 +41,6 @@ class Walls(NamedTuple):
     below: Vector
     above: Vector
     any: Vector
-
-
-def ended_well(state: State) -> jax.Array:
-    """Whether the status allows the iterate to be a solution."""
-    return is_converged(state.scalars.status) | (state.scalars.status == Status.PRECISION_LIMIT.value)
 
 
 def find_walls(state: State) -> Walls | None:
@@ -60,12 +62,15 @@ def find_walls(state: State) -> Walls | None:
 
 
 def curvature_model(state: State, walled: Vector | None) -> Product:
-    """`v -> M v / gain`. Linearising does once, here, all the work that does not depend on `v`."""
-    given = preconditioner(state.problem)
+    """`v -> M v / gain`. Of a large L-BFGS model, only the initial matrix: see `benchmarks/derivatives.py`."""
+    problem, given = state.problem, preconditioner(state.problem)
+    if problem.memory is not None and problem.layout.size > MOST_PER_PAIR * problem.memory:
+        return lambda v: zero_where(walled, diagonal.apply(state.model.D.astype(v.dtype), v, given))
     if (linear := given) is not None:
         linear = jax.custom_jvp(given)  # The user's function is linear, whether or not JAX can differentiate it.
         linear.defjvp(lambda primals, tangents: (given(*primals), given(*tangents)))
-    like = state.direction
+    like = state.model.D
+    # Linearising does once, here, all the work that does not depend on `v`.
     apply = jax.linearize(lambda v: state.model.apply(v, linear), like.full(1))[1]
     return lambda v: zero_where(walled, apply(v.astype(like.dtype)).astype(v.dtype))
 
@@ -81,12 +86,12 @@ class _Iterate(NamedTuple):
     count: jax.Array
 
 
-def conjugate_gradients(product: Product, model: Product, b: Vector, tolerance: float, limit: int) -> _Iterate:
+def conjugate_gradients(product: Product, model: Product, b: Vector, tolerance: jax.Array, limit: int) -> _Iterate:
     """Stops at the tolerance, at the limit, or before a direction of no positive curvature."""
 
     def precondition(r: Vector, plain: jax.Array) -> tuple[Vector, jax.Array, jax.Array, jax.Array]:
         z = model(r)
-        rz, rr = r.dot(z), r.dot(r)
+        rz, rr = sums(r * z, r * r)
         plain |= ~((rz > 0) & (rz < jnp.inf))
         return select(plain, r, z), jnp.where(plain, rr, rz), rr, plain
 
@@ -111,65 +116,72 @@ def conjugate_gradients(product: Product, model: Product, b: Vector, tolerance: 
 
 
 class Newton:
-    """Linear solves at the iterate of `state`, none of which is differentiated."""
+    """Linear solves at the iterate of `state`, none of which is differentiated.
 
-    def __init__(self, objective: Program, state: State):
+    With `like_x`, they are about as accurate as a `gtol` or an `ftol` has made the iterate.
+    """
+
+    def __init__(self, objective: Program, state: State, like_x: bool = False):
         self.state, self.walls = state, find_walls(state)
         self.walled = None if self.walls is None else self.walls.any
+        self.gradient = zero_where(self.walled, state.problem.box.reduce(state.x, state.g))  # with the L1 term
         self.hessian = Hessian(objective, state.problem, self.walled, hessian_mode(objective, state.x))
         self.eps = max(state.problem.layout.eps, float(jnp.finfo(objective.output_shapes().value.dtype).eps))
+        self.tolerances = TOLERANCE_RANGE if like_x and not state.problem.limits.default_rule else (TOLERANCE,) * 2
         self.solve = jax.jit(self._solve)  # Traced once, however many callers it has.
 
-    def gradient(self, g: Vector) -> Vector:
-        """The gradient on the free variables, with the L1 term."""
-        return zero_where(self.walled, self.state.problem.box.reduce(self.state.x, g))
+    def descent(self, product: Product, model: Product) -> Vector:
+        """The first step of conjugate gradients towards the Newton step, or zeros."""
+        d = model(self.gradient / _size(self.gradient))
+        length = self.gradient.dot(d) / d.dot(product(d))
+        return d * jnp.where(jnp.isfinite(length), length, 0)
 
-    def nearby(self, product: Product, model: Product) -> Vector:
-        """A point as good as x, for all that is known: one more step, stretched if it is tiny."""
-        x, r = self.state.x, self.gradient(self.state.g)
-        size = _size(r)
-        d = model(r / size)
-        d = d * (r.dot(d) / d.dot(product(d)))
-        moved = x - d * jnp.clip(1e-3 * x.max_abs() / d.max_abs(), 1, 30)
-        return self.state.problem.box.project(x, each(lambda a, b: jnp.where(jnp.isfinite(b), b, a), x, moved))
+    def nearby(self, descent: Vector) -> tuple[Vector, jax.Array]:
+        """A point as good as x, for all that is known, and a low estimate of the relative error of x."""
+        x = self.state.x
+        error = descent.max_abs() / _size(x)
+        return self.state.problem.box.project(x, x - descent * jnp.clip(1e-3 / error, 1, 30)), error
 
     def _solve(self, b: Vector) -> Solution:
         x, model = self.state.x, curvature_model(self.state, self.walled)
         b = zero_where(self.walled, b)
         size = _size(b)
         b = b / size
-        tolerance = max(TOLERANCE, 30 * float(jnp.finfo(x.dtype).eps))
-        limit = min(max(20 * self.state.problem.layout.size, 2_000), 200_000)
         product = self.hessian.at(x)
+        nearby, error = self.nearby(self.descent(product, model))
+        rounding = 30 * float(jnp.finfo(x.dtype).eps)
+        tolerance = jnp.maximum(jnp.clip(error, *self.tolerances), rounding)
+        limit = min(max(20 * self.state.problem.layout.size, 2_000), 200_000)
         end = conjugate_gradients(product, model, b, tolerance, limit)
+        # The error in x leaves a little of b along any flat direction, and that much is all that may remain.
+        converged = end.progress <= jnp.where(end.broken, max(TOLERANCE, rounding), tolerance**2)
 
         # The recursion's residual falls even where H is singular up to rounding, or up to the error in x. A
         # fresh residual shows the first, and the curvature along u at a nearby point shows the second.
         r, work = b - product(end.u), b.dot(end.u)
         residual = jnp.where(end.plain, r.dot(r) / b.dot(b), r.dot(model(r)) / b.dot(model(b)))
-        drift = end.u.dot(self.hessian.at(self.nearby(product, model), stretch=2)(end.u)) / work - 1
-        trusted = (
-            (end.progress <= tolerance) & (residual <= max(MOST_RESIDUAL**2, self.eps)) & (abs(drift) <= MOST_DRIFT)
-        )
+        drift = end.u.dot(self.hessian.at(nearby, stretch=2)(end.u)) / work - 1
+        trusted = converged & (residual <= max(MOST_RESIDUAL**2, self.eps)) & (abs(drift) <= MOST_DRIFT)
         return Solution(end.u * size, trusted | (b.dot(b) == 0))
 
-    def undetermined(self, wanted: jax.Array) -> tuple[Vector, jax.Array]:
+    def undetermined(self, solve: Solve, wanted: jax.Array) -> tuple[Vector, jax.Array]:
         """A mask of the variables that move along a flat direction, and whether H is positive semidefinite.
 
         If it does not seem to be, the mask holds every free variable.
         A random b has a solution only if H is regular. If it has none, `b - solve(H b)` is a null vector.
         """
         x = self.state.x
+        units = each(jnp.sqrt, self.state.model.D.astype(x.dtype))
         keys = jax.random.split(jax.random.key(0), len(x.blocks))
         noise = Vector(jax.random.normal(key, b.shape, b.dtype) for key, b in zip(keys, x.blocks, strict=True))
         noise = zero_where(self.walled, (x.full(0) + noise) * wanted)
 
         def probe(b: Vector, _: None) -> tuple[Vector, Solution]:
-            solution = self.solve(b)
-            return select(solution.trusted, b.full(0), self.hessian.at(x)(noise)), solution
+            solution = solve(b)
+            return select(solution.trusted, b.full(0), self.hessian.at(x)(noise * units)), solution
 
-        u, (regular, located) = lax.scan(probe, noise, length=2)[1]  # A scan compiles one solve for both.
-        null = abs(noise - each(lambda rows: rows[1], u))
+        u, (regular, located) = lax.scan(probe, noise / units, length=2)[1]  # A scan compiles one solve for both.
+        null = abs(noise - each(lambda rows: rows[1], u) / units)
         largest = null.max_abs()
         located &= largest > 100 * NULL_SHARE
         flat = each(lambda n: ~regular & ~(located & (n <= (NULL_SHARE * largest).astype(n.dtype))), null)

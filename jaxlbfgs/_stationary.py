@@ -1,0 +1,78 @@
+"""Whether the iterate of a finished solve is a stationary point of a smooth function, as derivatives assume."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlbfgs._hessian import difference_steps
+from jaxlbfgs._newton import Newton, Solution
+from jaxlbfgs._objective import evaluate
+from jaxlbfgs._result import apply_inverse_hessian
+from jaxlbfgs._state import State
+from jaxlbfgs._status import Status, is_converged
+from jaxlbfgs._vector import Vector, each, scalar, select
+
+MOST_STEP = 1e-2  # The longest Newton step, relative to x, from a point that still counts as a solution.
+JUMP = 10  # At a kink the gradient changes this many times more over one short step than over the next...
+LEAST_SLOPE = 1e-3  # ...and keeps this share of the change, which sets a kink apart from a narrow, smooth valley.
+
+_BY_VALUE = (Status.FTOL_REACHED, Status.TARGET_REACHED)
+
+
+def _ended_with(state: State, *statuses: Status) -> jax.Array:
+    return functools.reduce(jnp.logical_or, (state.scalars.status == status.value for status in statuses))
+
+
+def ended_well(state: State) -> jax.Array:
+    """Whether the status allows the iterate to be a solution."""
+    return is_converged(state.scalars.status) | _ended_with(state, Status.PRECISION_LIMIT)
+
+
+def _is_short(step: Vector, state: State) -> jax.Array:
+    size = jnp.maximum(state.x.max_abs(), MOST_STEP**2 * state.problem.typical.max_abs())  # The answer may be zero.
+    return step.max_abs() <= MOST_STEP * size
+
+
+def at_kink(newton: Newton) -> jax.Array:
+    """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there."""
+    state = newton.state
+    wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)
+
+    def probe() -> jax.Array:
+        step = each(jnp.sign, newton.gradient) * difference_steps(state.x, state.problem)
+
+        def weigh(change: Vector) -> jax.Array:
+            return each(lambda change, step: jnp.where(step == 0, 0, change * step), change, step).max_abs()
+
+        def advance(last: Vector, steps: jax.Array) -> tuple[Vector, jax.Array]:
+            g = evaluate(newton.hessian.objective, state.x - step * steps).g
+            return g, weigh(g - last)
+
+        first, second = lax.scan(advance, state.g, scalar([1, 2]))[1]
+        return (first > JUMP * second) & (weigh(newton.gradient) > LEAST_SLOPE * first)
+
+    return lax.cond(wanted, probe, lambda: wanted)
+
+
+def stopped_short(newton: Newton) -> jax.Array:
+    """Whether a test of the value ended the solve far from the minimum, by the solver's own model."""
+    state, limits = newton.state, newton.state.problem.limits
+    if limits.ftol is None and limits.target is None:
+        return jnp.bool_(False)
+    known = (state.model.pairs > 0) | (newton.gradient.max_abs() == 0)
+    return _ended_with(state, *_BY_VALUE) & ~(known & _is_short(apply_inverse_hessian(state, newton.gradient), state))
+
+
+def solve_if_stationary(newton: Newton, b: Vector) -> Solution:
+    """`newton.solve(b)`, which after a status that did not test the gradient also needs a short Newton step."""
+    in_doubt = _ended_with(newton.state, *_BY_VALUE, Status.PRECISION_LIMIT) & (abs(b).sum() != 0)
+
+    def turn(last: tuple[jax.Array, Solution]) -> tuple[jax.Array, Solution]:
+        probing = last[0] == 2
+        u, trusted = newton.solve(select(probing, newton.gradient, b))
+        return last[0] - 1, Solution(u, last[1].trusted & trusted & (~probing | _is_short(u, newton.state)))
+
+    # A loop of one or two turns compiles one solve for both.
+    return lax.while_loop(lambda last: last[0] > 0, turn, (jnp.where(in_doubt, 2, 1), Solution(b, in_doubt | True)))[1]

@@ -1,0 +1,137 @@
+"""Where a solve has no derivative, or it was not reached, the user gets NaN or an error."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxlbfgs
+from jaxlbfgs import Status
+from tests.derivatives import START, T, jacobians, jit, softened
+
+LEAST = float(T @ (T - T * np.log(T)))
+
+
+@jit
+def limited(budget, ftol, target):
+    """The Jacobians in t and the start of the first unknown, the value, and four fields that have no rule."""
+
+    def solved(t):
+        result = jaxlbfgs.run(softened, t[4:], (t[:4],), max_iterations=budget, ftol=ftol, target=target, trace=2)
+        x = result.state.result().params
+        others = result.grad[0], result.trace.value[0], x[0] - x[1], result.inverse_hessian(T)[0]
+        return jnp.array([result.params[0], result.value, *others, result.status])
+
+    value, *both = jacobians(solved, np.hstack([T, START]))
+    return value[-1], jnp.stack(both)[:, :-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "is_solution"),
+    [
+        ((100, 1e-10, -np.inf), Status.FTOL_REACHED, True),
+        ((100, 0.0, LEAST + 1e-10), Status.TARGET_REACHED, True),
+        ((100, 0.3, -np.inf), Status.FTOL_REACHED, False),
+        ((100, 0.0, LEAST + 0.5), Status.TARGET_REACHED, False),
+        ((100, 0.0, 100.0), Status.TARGET_REACHED, False),
+        ((2, 0.0, -np.inf), Status.MAX_ITERATIONS, False),
+    ],
+)
+def test_only_a_solution_has_a_derivative(options, expected, is_solution):
+    status, both = limited(*options)
+    assert status == expected
+    for found in np.asarray(both):
+        assert np.isnan(found[2:]).all()
+        if is_solution:
+            assert_allclose(found[:2, :4], [[2, 0, 0, 0], T * (1 - 2 * np.log(T))], atol=1e-3)
+            assert_array_equal(found[:2, 4:], 0)
+        else:
+            assert np.isnan(found).all()
+
+
+def test_a_masked_failure_does_not_spoil_the_other_lanes():
+    def total(t):
+        result = jax.vmap(lambda budget: jaxlbfgs.run(softened, START, (t,), max_iterations=budget))(np.array([1, 99]))
+        return jnp.where(result.converged, result.params.sum(1), 0).sum()
+
+    assert_allclose(jit(jax.grad(total))(T), 1 / T, rtol=1e-5)
+
+
+@jit
+def flat(curved):
+    """The first two unknowns are determined only in their product, or in their sum. The last is not used."""
+
+    def solved(t):
+        def combined(x):
+            return jnp.where(curved, x[0] * x[1], x[0] + x[1])
+
+        def fun(x):
+            return (combined(x) - t[0]) ** 2 + 0.3 * combined(x) ** 2 + (x[2] - t[0] ** 2) ** 2
+
+        result = jaxlbfgs.run(fun, np.array([1.0, 3, 0, 1]) * t[1])
+        return jnp.hstack([result.params, combined(result.params), result.value])
+
+    return jacobians(solved, np.array([2.0, 1.0]))[1:]
+
+
+@pytest.mark.parametrize("curved", [True, False])
+def test_a_flat_direction_gives_nan_only_where_it_matters(curved):
+    forward, reverse = np.asarray(flat(curved))
+    expected = np.array([[np.nan] * 2, [np.nan] * 2, [4, 0], [np.nan] * 2, [1 / 1.3, 0], [1.2 / 1.3, 0]])
+    assert_allclose(reverse, expected, rtol=1e-5)
+    expected[4] = np.nan  # Forward mode cannot know that the motions of the first two will cancel.
+    certain = [0, 1, 3, 4, 5] if curved else slice(None)
+    assert_allclose(forward[certain], expected[certain], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "start", "expected"),
+    [
+        ((1, 0, 0), 1.0, [0.5, 0]),
+        ((-1, 0, 0), 0.0, [np.nan, 0]),
+        ((0, 0, 0), 1.0, [np.nan, 0]),
+        ((1, 2, 0), 1.1, [np.nan, np.nan]),
+        ((1, 2, 1e-10), 1.1, [1e-10 / 2, 0]),
+    ],
+    ids=["regular", "saddle", "degenerate", "kink", "narrow valley"],
+)
+def test_points_without_curvature(terms, start, expected):
+    assert_allclose(
+        one_unknown()(np.array(terms, float), start), expected, rtol=1e-3, atol=1e-2 * (terms[2] == 0) + 1e-12
+    )
+
+
+@functools.cache
+def one_unknown():
+    def solved(t, terms, start):
+        def fun(x):
+            kink = jnp.where(terms[2] > 0, jnp.sqrt(x**2 + jnp.where(terms[2] > 0, terms[2], 1) ** 2), abs(x))
+            return terms[0] * x**2 + x**4 + terms[1] * kink - t * x
+
+        result = jaxlbfgs.run(fun, start)
+        return jnp.array([result.params, result.value])
+
+    return jit(functools.partial(jax.jacrev(solved), 0.0))
+
+
+def test_a_linear_solve_that_does_not_converge():
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
+
+    def total(t, decades):
+        root = basis * 10 ** (-decades / 2 * jnp.linspace(0, 1, 200))[None, :]
+        return jaxlbfgs.run(lambda x: jnp.sum((x @ root) ** 2) / 2 - t * x.sum(), np.zeros(200), memory=3).params.sum()
+
+    slope = jit(jax.grad(total))
+    assert_allclose(slope(0.0, 4.0), basis.sum(0) ** 2 @ np.logspace(0, 4, 200))
+    assert np.isnan(slope(0.0, 14.0))
+
+
+def test_step_and_tell_refuse():
+    state = jax.eval_shape(jaxlbfgs.init, START)
+    with pytest.raises(TypeError, match=r"run\(fun, state"):
+        jax.eval_shape(jax.jacfwd(lambda t, state: jaxlbfgs.ask(jaxlbfgs.step(softened, state, (t,)))), T, state)
+    with pytest.raises(TypeError, match=r"run\(fun, state"):
+        jax.eval_shape(jax.grad(jax.jit(lambda t, state: jaxlbfgs.ask(jaxlbfgs.tell(state, 1.0, t))[0])), T, state)

@@ -19,6 +19,7 @@ from jaxlbfgs._state import State
 from jaxlbfgs._transition import transition
 
 SMALL_ARRAY = 512  # Up to this size, copying an array costs less than handing it over on its own.
+ALIGNMENT = 64  # bytes. XLA reads an array that starts on such a boundary without copying it.
 
 # A compilation takes as long as thousands of small solves. So a small problem gets idle unknowns, up to a
 # power of two, and infinite bounds if it has none: problems of similar size then share their programs.
@@ -43,6 +44,8 @@ class Stepper:
             self._size = max(LEAST_PADDED, 1 << (n - 1).bit_length())
             lower, upper = bounds or (-np.inf, np.inf)
             x0, bounds = self._pad(x0, 0), (self._pad(lower, -np.inf), self._pad(upper, np.inf))
+        spare = np.zeros(self._size + 1 + ALIGNMENT // 8)
+        self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 1]
         with jax.enable_x64(True):
             begin, self._advance, self._again = _programs(self._size, bounds is not None, memory, tuple(limits))
             self._state = begin(x0, bounds, np.array(list(limits.values()), float))
@@ -53,11 +56,10 @@ class Stepper:
         return padded
 
     def tell(self, value: float, grad: np.ndarray) -> Reply:
-        evaluation = np.empty(self._size + 1)
-        evaluation[: self._n], evaluation[self._n : -1], evaluation[-1] = grad, 0, value
+        self._evaluation[: self._n], self._evaluation[-1] = grad, value
         with jax.enable_x64(True):
-            self._state, output = self._advance(self._state, evaluation)
-        reply = np.asarray(output)
+            self._state, output = self._advance(self._state, self._evaluation)
+        reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
         return Reply(reply[: self._n], int(reply[-2]), int(reply[-1]))
 
     def reopen(self) -> None:

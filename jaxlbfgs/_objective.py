@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlbfgs._layout import PyTree, is_array
+from jaxlbfgs._layout import Layout, PyTree, is_array
 from jaxlbfgs._leaves import is_traced, like_params
 from jaxlbfgs._program import Program, split, trace
 from jaxlbfgs._record import record, static
@@ -17,6 +17,7 @@ from jaxlbfgs._state import Aux, State
 from jaxlbfgs._vector import Vector
 
 FORWARD_BATCH = 128  # Tangents pushed at once in forward mode, which bounds its memory.
+_JITTED = type(jax.jit(abs))
 
 
 class Evaluation(NamedTuple):
@@ -51,17 +52,16 @@ def _pair(output: Any, expected: str, cause: str) -> tuple[Any, Any]:
     return output[0], output[1]
 
 
-def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: bool, gradient: str) -> Program:
-    """Call `fun` once, on tracers, and check what it returns."""
-    if not callable(fun):
-        raise TypeError(f"fun must be callable, not a {type(fun).__name__}. The order is (fun, params, args).")
-    if gradient not in ("reverse", "forward", "given"):
-        raise ValueError(f'gradient must be "reverse", "forward" or "given", not {gradient!r}.')
-    if has_aux not in (True, False):
-        raise TypeError(f"has_aux must be True or False, not {has_aux!r}.")
-    layout = state.problem.layout
+class _OnVector(NamedTuple):
+    """`fun` as a function of a vector, which checks what it returns."""
 
-    def on_vector(x: Vector, carried: list[Any], args: tuple[Any, ...]) -> Evaluation | Undifferentiated:
+    fun: Callable[..., Any]
+    layout: Layout
+    has_aux: bool
+    gradient: str
+
+    def __call__(self, x: Vector, carried: list[Any], args: tuple[Any, ...]) -> Evaluation | Undifferentiated:
+        fun, layout, has_aux, gradient = self
         output = _call(fun, layout.merge(layout.unpack(x), carried), args)
         if gradient == "given":
             expected = "((value, aux), grad)" if has_aux else "(value, grad)"
@@ -76,9 +76,21 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
             return Evaluation(value, layout.pack_gradient(like_params("grad", grad, layout)), Aux(*split(aux)))
         return Undifferentiated(value, Aux(*split(aux)), gradient)
 
+
+def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: bool, gradient: str) -> Program:
+    """Call `fun` once, on tracers. A jitted `fun` keeps its first trace in any case, so ours is reused too."""
+    if not callable(fun):
+        raise TypeError(f"fun must be callable, not a {type(fun).__name__}. The order is (fun, params, args).")
+    if gradient not in ("reverse", "forward", "given"):
+        raise ValueError(f'gradient must be "reverse", "forward" or "given", not {gradient!r}.')
+    if has_aux not in (True, False):
+        raise TypeError(f"has_aux must be True or False, not {has_aux!r}.")
+    layout = state.problem.layout
+
     # Copies, because the state may be donated to a call that also reads the program's data.
     carried = [a if is_traced(a) else jax.device_put(a, may_alias=False) for a in state.problem.carried]
-    objective = trace(on_vector, state.trial, (carried, args if isinstance(args, tuple) else (args,)))
+    inputs = carried, args if isinstance(args, tuple) else (args,)
+    objective = trace(_OnVector(fun, layout, has_aux, gradient), state.trial, inputs, reuse=type(fun) is _JITTED)
     check_differentiable(objective.code.jaxpr, gradient, layout)
     return objective
 

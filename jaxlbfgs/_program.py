@@ -132,19 +132,30 @@ def _is_argument_data(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | float | complex)
 
 
-def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = ()) -> Program:
-    """Trace `function(vector, *args)` once, for vectors like `like`."""
+@record
+class Parts:
+    """What `split` returns, as a pytree whose leaves are the data."""
+
+    skeleton: Any = static()
+    data: list[Any]
+
+
+def _flat(function: Callable[..., PyTree], skeleton: Hashable) -> Callable[..., tuple[Any, Parts]]:
+    def flat(data: list[Any], vector: Vector) -> Parts:
+        return Parts(*split(function(vector, *join(skeleton, data))))
+
+    return jax.make_jaxpr(flat, return_shape=True)
+
+
+_same_flat = functools.lru_cache(maxsize=MOST_COMPILED)(_flat)
+
+
+def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = (), *, reuse: bool = False) -> Program:
+    """Trace `function(vector, *args)` once, for vectors like `like`. With `reuse`, JAX may recall an earlier trace."""
     skeleton, data = split(args, _is_argument_data)
-    outputs = []
-
-    def flat(data: list[Any], vector: Vector) -> list[Any]:
-        output_skeleton, output = split(function(vector, *join(skeleton, data)))
-        outputs.append(output_skeleton)
-        return output
-
-    closed = jax.make_jaxpr(flat)(data, like)
+    closed, outputs = (_same_flat if reuse else _flat)(function, skeleton)(data, like)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
-    return Program(Code(jaxpr, outputs[0]), tuple(map(snapshot, (*closed.consts, *data))))
+    return Program(Code(jaxpr, outputs.skeleton), tuple(map(snapshot, (*closed.consts, *data))))
 
 
 def call_compiled(driver: Callable[..., Any], program: Program, state: Any, *rest: Any, donate: bool = False) -> Any:

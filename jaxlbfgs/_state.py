@@ -8,7 +8,7 @@ from jaxlbfgs._box import Box
 from jaxlbfgs._curvature import Model
 from jaxlbfgs._layout import Layout
 from jaxlbfgs._line_search import Search
-from jaxlbfgs._program import Program
+from jaxlbfgs._program import Parts, Program
 from jaxlbfgs._record import record, static
 from jaxlbfgs._status import Status
 from jaxlbfgs._stopping import Limits, Watch
@@ -18,12 +18,7 @@ if TYPE_CHECKING:
     from jaxlbfgs._result import Result
 
 
-@record
-class Aux:
-    """The objective's auxiliary output, with its arrays apart from everything else."""
-
-    skeleton: Any = static()
-    data: list[Any]
+Aux = Parts  # the objective's auxiliary output
 
 
 class Trace(NamedTuple):

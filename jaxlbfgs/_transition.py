@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxlbfgs import _first_step as first_step
 from jaxlbfgs import _line_search as line_search
 from jaxlbfgs import _stopping as stopping
-from jaxlbfgs._control import Bundle, together, usually, when
+from jaxlbfgs._control import together, usually, when
 from jaxlbfgs._curvature import Gradient, Model, Preconditioner
 from jaxlbfgs._secant import Measurement, measure
 from jaxlbfgs._state import Aux, Problem, Scalars, State, Trace
@@ -59,9 +59,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
     )
 
     # Shorten or lengthen a rejected step. Learn from an accepted one, and aim the next line search.
-    search, failed = when(
-        rejected, functools.partial(_retry, rules), Bundle.of((old.search, jnp.bool_(False))), trial
-    ).open()
+    search, failed = select(rejected, line_search.retry(old.search, trial, rules), (old.search, jnp.bool_(False)))
     model, reach = when(
         fresh, functools.partial(_forget, problem), (state.model, old.reach), state.trial, seen.gradient, old.restarting
     )
@@ -132,11 +130,6 @@ def _as_trial(state: State, seen: Measurement, eps: float) -> line_search.Trial:
         remaining=limits.max_line_search - now.search.trials - 1,
         last=now.evaluations + 1 >= limits.max_evaluations,
     )
-
-
-def _retry(rules: line_search.Rules, mask: jax.Array, searched: Bundle, trial: line_search.Trial) -> Bundle:
-    old = searched.open()
-    return Bundle.of(select(mask, line_search.retry(old[0], trial, rules), old))
 
 
 def _forget(

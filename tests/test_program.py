@@ -86,6 +86,15 @@ def test_steps_do_not_recompile(compilations):
     assert compilations == []
 
 
+def test_a_jitted_objective_is_not_traced_again_until_jax_forgets_it():
+    centre = 1.0
+    fun = jax.jit(lambda x, shift: distance(x, centre + shift))
+    assert_allclose([run(fun, START, (shift,)).params[0] for shift in (0.0, 1.0)], [1, 2])
+    centre = 5.0
+    jax.clear_caches()
+    assert_allclose(run(fun, START, (0.0,)).params, 5)
+
+
 def test_a_changed_global(monkeypatch):
     def fun(x):
         return distance(x, CENTRE)

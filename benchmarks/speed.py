@@ -1,6 +1,6 @@
 """One solve at memory 10: time per iteration, evaluations, time to solution, first call and peak memory.
 
-us/iter     the time between iteration 10, when the history is full, and iteration 40 (20 from n = 1e5),
+us/iter     the time between iteration 10, when the history is full, and iteration 40 (20 from n = 1e7),
             objective included; from iteration 1 when n <= 10
 evals/iter  evaluations per iteration over the same stretch
 evals       evaluations, and then time, to a projected gradient of 1e-5 (float32: 1e-2), checked on the
@@ -107,7 +107,7 @@ def measure(key: timing.Row, names: list[str], options: argparse.Namespace) -> l
     if options.precompile:
         return []
     # The smallest problems are nearly solved by the time the history is full.
-    caps = (MEMORY if n > MEMORY else 1, 40 if n < 100_000 else 20)
+    caps = (MEMORY if n > MEMORY else 1, 40 if n < 10_000_000 else 20)
     rows = per_iteration(calls, caps, gtol, (case.data,))
     solutions = to_solution(calls, case, gtol) if n <= options.solve_up_to else {}
     times = {name: row["us/iter"] for name, row in rows.items()}

@@ -1,16 +1,15 @@
-"""`save` and `load`: a state in one file."""
+"""`save` and `load`: a state in one file, or in a directory if it is split over devices."""
 
-import json
 import os
-import uuid
-import zipfile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxlbfgs._format import Header, decode, encode
+from jaxlbfgs import _archive as archive
+from jaxlbfgs._format import FOREIGN, Arrays, decode, encode
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced, spans_processes
 from jaxlbfgs._result import Result
@@ -20,10 +19,13 @@ FORMAT, VERSION = "jaxlbfgs", 1
 
 
 def save(path: str | os.PathLike[str], state: State | Result) -> None:
-    """Write a `State` or a `Result`, of one solve or of a batch, to the file `path`.
+    """Write a `State` or a `Result`, of one solve or of a batch, to `path`.
 
     The file is a NumPy `.npz` archive with no pickled object in it. It replaces an older one in a single step,
     so a crash leaves the old file or the new one. Every later release will read it.
+
+    A state that is split over devices goes to a directory instead, through Orbax and as safely, unless `path`
+    ends in ".npz" or is a file already. If several processes share the state, all must make this call.
 
     Example:
         Keep a checkpoint every 100 iterations::
@@ -38,26 +40,37 @@ def save(path: str | os.PathLike[str], state: State | Result) -> None:
         raise TypeError(f"save takes (path, state), with a State or a Result, not a {type(state).__name__}.")
     if is_traced(state):
         raise TypeError("save cannot run under jit, vmap or grad. Return the result first, or save from a callback.")
-    if spans_processes(state):
-        raise ValueError("This state is spread over several processes, and one file cannot be written from them all.")
+    path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {str(path)!r}: its directory does not exist.")
     header, arrays = encode(state.state if isinstance(state, Result) else state)
     value_dtype = state.value.dtype.name if isinstance(state, Result) else None
     header = {"format": FORMAT, "version": VERSION, "result": value_dtype, **header}
-    _write(Path(path).resolve(), {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays})
+    _store_for(path, arrays, spans_processes(state)).write(path, header, arrays)
 
 
-def _write(path: Path, arrays: dict[str, Any]) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {str(path)!r}: its directory does not exist.")
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def _store_for(path: Path, arrays: Arrays, is_shared: bool) -> ModuleType:
+    if path.is_dir():
+        return _directory()
+    if path.suffix != ".npz" and not path.exists():
+        is_split = any(isinstance(array, jax.Array) for array in arrays.values())
+        return _directory() if is_shared or is_split else archive
+    if is_shared:
+        raise ValueError(
+            f"Several processes share this state, and they cannot all write the one file {str(path)!r}. "
+            'Give the name of a directory, which must not end in ".npz".'
+        )
+    return archive
+
+
+def _directory() -> ModuleType:
+    """Orbax is optional, and takes seconds to import."""
     try:
-        with open(partial, "xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the contents.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        from jaxlbfgs import _directory as directory
+    except ModuleNotFoundError as error:
+        error.add_note('A sharded checkpoint needs Orbax: pip install "jaxlbfgs[sharded]". A ".npz" file does not.')
+        raise
+    return directory
 
 
 def load(path: str | os.PathLike[str], like: PyTree = None, *, aux: PyTree = None) -> Any:
@@ -69,44 +82,24 @@ def load(path: str | os.PathLike[str], like: PyTree = None, *, aux: PyTree = Non
     Args:
         like: Parameters with the same structure and shapes, such as the start; their values are ignored.
             Needed where they hold more than lists, tuples, dicts, arrays, numbers and strings: a named tuple,
-            or an Equinox or Flax model.
+            or an Equinox or Flax model. The state is sharded as they are, on any number of devices. Without
+            them it goes back to the devices that it came from, or to one device if those are not all here.
         aux: The same for the auxiliary output. Without it, a custom node there comes back as a dict of its
             children, and any other object as None.
 
     Raises:
+        FileNotFoundError: No save to `path` has finished.
         ValueError: The file is damaged, foreign, from a later release, or does not match `like`.
     """
     try:
-        header, arrays = _read(path)
-        state = decode(header, arrays, like, aux)
+        header, entries = (_directory() if Path(path).is_dir() else archive).read(Path(path).resolve())
+        if header.get("format") != FORMAT:
+            raise ValueError(FOREIGN)
+        if header["version"] > VERSION:
+            raise ValueError(f"its format has version {header['version']}, but this release reads {VERSION}. Upgrade.")
+        state = decode(header, entries, like, aux)
         return state if header["result"] is None else Result.of(state, jnp.dtype(header["result"]))
     except KeyError as error:
         raise ValueError(f"Cannot load {os.fspath(path)!r}: it is damaged, and lacks the entry {error}.") from None
     except ValueError as error:
         raise ValueError(f"Cannot load {os.fspath(path)!r}: {error}") from None
-
-
-def _read(path: str | os.PathLike[str]) -> tuple[Header, dict[str, np.ndarray]]:
-    foreign = ValueError("it was not written by jaxlbfgs.save.")
-    with open(path, "rb") as file:
-        if not b"PK\x03\x04".startswith(file.read(4)):
-            raise foreign
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if "header.npy" not in archive.namelist():
-                    raise foreign
-                if damaged := archive.testzip():
-                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-                arrays = {
-                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                    for name in archive.namelist()
-                }
-        except (zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:  # all met in damaged archives
-            raise ValueError(f"it is truncated or damaged ({error}).") from None
-    text = arrays.pop("header").tobytes()
-    header = json.loads(text) if text.startswith(b"{") else {}
-    if header.get("format") != FORMAT:
-        raise foreign
-    if header["version"] > VERSION:
-        raise ValueError(f"its format has version {header['version']}, but this release reads {VERSION}. Upgrade.")
-    return header, arrays

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxlbfgs._record import record, static
-from jaxlbfgs._sharding import varying
+from jaxlbfgs._sharding import onto_mesh, varying
 from jaxlbfgs._vector import Vector, by_platform, scalar_dtype, select
 
 T = TypeVar("T")
@@ -107,6 +107,7 @@ class Bundle(Generic[T]):
         leaves, tree = jax.tree.flatten(scalars)
         cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in leaves]
         cells += [lax.full_like(cells[0], 0)] * (-len(cells) % BUNDLE_WIDTH)
+        cells = onto_mesh(cells, cells)  # Otherwise `vmap` along an explicit axis cannot join them.
         rows = [lax.concatenate(cells[i : i + BUNDLE_WIDTH], 1) for i in range(0, len(cells), BUNDLE_WIDTH)]
         return Bundle(tree, tuple(leaf.dtype for leaf in leaves), lax.optimization_barrier(lax.concatenate(rows, 0)))
 

@@ -1,4 +1,4 @@
-"""Describe the user's pytrees in JSON, and build them again. `docs/file-format.md` lists the forms."""
+"""Describe the user's pytrees in JSON, and build them again. `docs/saving.md` lists the forms."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlbfgs import _placement as placement
 from jaxlbfgs._layout import PyTree
 
 Node = dict[str, Any]
@@ -23,6 +24,7 @@ class Slot:
     shape: tuple[int, ...]
     dtype: str
     entry: str | None = None  # its name in the file, or None for an optimised leaf, which is part of `x`
+    sharding: Any = None  # or None, for an array that every device holds whole
 
 
 def _is_plain(value: Any) -> bool:
@@ -45,7 +47,8 @@ def describe(tree: PyTree) -> Node:
     if tree is None or _is_plain(tree):
         return {"kind": "constant", "value": tree}
     if isinstance(tree, Slot):
-        return {"kind": "array", "shape": list(tree.shape), "dtype": tree.dtype, "entry": tree.entry}
+        spec = placement.describe_spec(tree.sharding)
+        return {"kind": "array", "shape": list(tree.shape), "dtype": tree.dtype, "entry": tree.entry, "spec": spec}
     if _is_leaf(tree):
         return {"kind": "object", "type": type(tree).__name__}
     paths, children, _ = _open(tree)
@@ -59,33 +62,39 @@ def describe(tree: PyTree) -> Node:
     return node
 
 
-def rebuild(node: Node, path: str, remedy: str | None) -> PyTree:
-    """The tree of slots that `node` describes. What JSON could not hold raises, with `remedy` in the message.
+def rebuild(node: Node, mesh: Any, path: str = "", remedy: str | None = None) -> PyTree:
+    """The tree of slots that `node` describes, split as they were if there is a `mesh`.
 
-    Without a remedy, a custom node becomes a dict of its children, and any other object None.
+    What JSON could not hold raises, with `remedy` in the message. Without a remedy, a custom node becomes a dict
+    of its children, and any other object None.
     """
     kind = node["kind"]
     if kind == "constant":
         return node["value"]
     if kind == "array":
-        return Slot(tuple(node["shape"]), node["dtype"], node["entry"])
+        return Slot(tuple(node["shape"]), node["dtype"], node["entry"], placement.on(mesh, node["spec"]))
     if kind in ("custom", "object") and remedy is not None:
         raise ValueError(f"{path} is a {node['type']}, which the file cannot rebuild by itself. {remedy}")
     if kind == "object":
         return None
     keys = node.get("keys", range(len(node["children"])))
-    children = [rebuild(child, f"{path}[{key!r}]", remedy) for key, child in zip(keys, node["children"], strict=True)]
+    children = [
+        rebuild(child, mesh, f"{path}[{key!r}]", remedy) for key, child in zip(keys, node["children"], strict=True)
+    ]
     return _CONTAINERS.get(kind, dict)(zip(keys, children, strict=True) if "keys" in node else children)
 
 
 def rebuild_like(node: Node, like: PyTree, path: str, batch: tuple[int, ...]) -> PyTree:
-    """The same, with the containers and objects of `like`, which must match the description."""
+    """The same, with the containers, objects and shardings of `like`, which must match the description."""
     if mismatch := next(_mismatches(node, like, batch), None):
         raise ValueError(f"{path} {mismatch}.")
     if node["kind"] == "object":
         return like
+    if node["kind"] == "array":
+        sharding = placement.of(like, np.ndim(like) - len(node["shape"]), np.ndim(like), node["spec"] is not None)
+        return dataclasses.replace(rebuild(node, None), sharding=sharding)
     if "children" not in node:
-        return rebuild(node, path, None)
+        return rebuild(node, None)
     paths, children, structure = _open(like)
     parts = zip(node["children"], children, paths, strict=True)
     return structure.unflatten([rebuild_like(n, c, path + jax.tree_util.keystr(p), batch) for n, c, p in parts])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlbfgs._eager import solve_eagerly
-from jaxlbfgs._implicit import differentiable
+from jaxlbfgs._implicit import differentiable, refuse_derivatives
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced
 from jaxlbfgs._loop import advance
@@ -16,7 +16,7 @@ from jaxlbfgs._objective import cacheable, trace_objective
 from jaxlbfgs._options import UNLIMITED
 from jaxlbfgs._program import Program, call_compiled
 from jaxlbfgs._result import Result
-from jaxlbfgs._shard_map import value_axes
+from jaxlbfgs._shard_map import NO_SHARED_DERIVATIVE, is_shared, value_axes
 from jaxlbfgs._start import beside, start, with_aux
 from jaxlbfgs._state import State
 from jaxlbfgs._traced import solve_watched
@@ -110,6 +110,8 @@ def run(
 
 def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:
     """Run to the end, with the derivatives of a solution. `state` is consumed."""
+    if is_shared(state, objective.data):
+        return _solve(*refuse_derivatives((objective, state), NO_SHARED_DERIVATIVE), watching)
     return differentiable(functools.partial(_solve, watching=watching), objective, state)
 
 

@@ -19,6 +19,17 @@ from jaxlbfgs._sharding import NO_AXES, Axes, manual_axes, varying
 from jaxlbfgs._state import State
 from jaxlbfgs._vector import Vector
 
+# `lax.custom_linear_solve` makes all its operands vary alike, which breaks the types in its own rules.
+NO_SHARED_DERIVATIVE = (
+    "JAX cannot differentiate a solve that several devices share inside shard_map. Call run outside shard_map, "
+    "on the sharded arrays, and use shard_map inside fun if you need it."
+)
+
+
+def is_shared(state: State, data: PyTree) -> bool:
+    """Whether devices work together on this solve, inside `shard_map`."""
+    return bool(manual_axes() and varying((state.x, data)) - varying(state.scalars.status))
+
 
 def value_axes(fun: Callable[..., Any], params: PyTree, args: Any) -> Axes | None:
     """The axes along which `fun` varies, at the cost of one more trace. None where no new solve needs them."""

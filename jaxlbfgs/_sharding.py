@@ -61,11 +61,12 @@ def may_be_split(array: Any) -> bool:
 
 def split_sharding(leaf: Any, across: Axes) -> Any:
     """The sharding in the type of one of the user's leaves, or None if every device is known to hold all of it."""
+    if not isinstance(leaf, jax.Array):
+        return None
+    sharding = jax.typeof(leaf).sharding
     if isinstance(leaf, jax.core.Tracer):
-        is_split = may_be_split(leaf) or varying(leaf) & across
-    else:
-        is_split = isinstance(leaf, jax.Array) and may_be_split(leaf) and not leaf.is_fully_replicated
-    return jax.typeof(leaf).sharding if is_split else None
+        return sharding if may_be_split(leaf) or varying(leaf) & across else None
+    return sharding if _explicit_axes(sharding) or (may_be_split(leaf) and not leaf.is_fully_replicated) else None
 
 
 def conform(array: jax.Array, sharding: Any, axes: Axes) -> jax.Array:
@@ -153,8 +154,8 @@ def fold(how: Fold, local: Callable[..., Any], groups: Sequence[Sequence[jax.Arr
             return jnp.where(lax.axis_index(_in_order(copied)) == 0, part, 0) if copied else part
 
         by_group = (local(*group) for group in groups)
-        total = jax.tree.map(lambda *parts: functools.reduce(how.pair, map(share, parts)), *by_group)
-        return how.devices(total, _in_order(axes)) if axes else total
+        folded = jax.tree.map(lambda *parts: functools.reduce(how.pair, map(share, parts)), *by_group)
+        return how.devices(folded, _in_order(axes)) if axes else folded
 
     if not explicit:
         return on_device(groups)

@@ -132,6 +132,7 @@ def _as_trial(state: State, seen: Measurement, eps: float) -> line_search.Trial:
     )
 
 
+@jax.named_scope("restart")  # `benchmarks.collectives` knows its all-reduces by this name.
 def _forget(
     problem: Problem,
     mask: jax.Array,

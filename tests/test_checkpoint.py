@@ -100,13 +100,26 @@ def test_a_file_does_not_depend_on_how_leaves_are_packed(path, monkeypatch):
     params = [np.arange(2.0), np.arange(2.0, 9.0), np.arange(9.0, 12.0)]
     jaxlbfgs.save(path, jaxlbfgs.init(params, l1=0.5))
     with np.load(path) as file:
-        np.testing.assert_array_equal(file["x"], np.arange(12))
+        np.testing.assert_array_equal(file["x/1"], params[1])
 
     monkeypatch.setattr(_layout, "LARGE_LEAF", 5)
     params = tuple(params)  # a layout that no cache holds yet
     state = jaxlbfgs.load(path, like=params)
     assert len(state.x.blocks) == 2
     assert_identical(state, jaxlbfgs.init(params, l1=0.5))
+
+
+@pytest.mark.parametrize("method", ["bfgs", "sr1"])
+def test_dense_models_are_stored_in_the_order_of_the_leaves(path, method):
+    params = [np.float32([1, 2]), np.float64([3]), np.float32([4])]  # The state packs the first with the last.
+    state = jaxlbfgs.init(params, method=method)
+    for _ in range(4):
+        x = jaxlbfgs.ask(state)
+        state = jaxlbfgs.tell(state, float(sum(np.sum(a**2) for a in x[:2])), [2 * x[0], 2 * x[1], 0 * x[2]])
+    jaxlbfgs.save(path, state)
+    assert_identical(jaxlbfgs.load(path), state)
+    with np.load(path) as file:
+        np.testing.assert_array_equal(file["model/C"].any(axis=0), [True, True, True, False])
 
 
 def test_batches(path):
@@ -208,9 +221,9 @@ def test_foreign_files(path, write):
     ("change", "message"),
     [
         ({"header": {"version": 99}}, "version 99"),
-        ({"gradient": None}, "lacks the entry 'gradient'"),
-        ({"x": np.zeros(5)}, r"'x' has shape \(5,\)"),
-        ({"x": np.array([None])}, "Object arrays cannot be loaded"),
+        ({"gradient/0": None}, "lacks the entry 'gradient/0'"),
+        ({"x/0": np.zeros(5)}, r"'x/0' has shape \(5,\)"),
+        ({"x/0": np.array([None])}, "Object arrays cannot be loaded"),
     ],
 )
 def test_files_that_this_release_did_not_write(path, change, message):

@@ -18,6 +18,8 @@ import numpy as np
 import optax
 from jax import lax
 
+from jaxlbfgs._ask_tell import NO_DERIVATIVE
+from jaxlbfgs._implicit import refuse_derivatives
 from jaxlbfgs._layout import Layout, PyTree
 from jaxlbfgs._leaves import like_params
 from jaxlbfgs._objective import cacheable, check_value, evaluate, trace_objective
@@ -130,7 +132,8 @@ def lbfgs(
             jnp.asarray(check_value(value, "value")).reshape(()),
             like_params("grad", grad, layout),
         )
-        return call_compiled(_update, cacheable(objective, solver.trial), solver, state._replace(solver=()), *given)
+        inputs = cacheable(objective, solver.trial), solver, state._replace(solver=()), *given
+        return call_compiled(_update, *refuse_derivatives(inputs, NO_DERIVATIVE))
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -186,6 +186,7 @@ def update(solver=SOLVER, params=START, **keywords):
         (lambda: update(value=START), TypeError, "value must be a scalar"),
         (lambda: update(grad=START[:2]), ValueError, "grad"),
         (lambda: update(batch=1.0), TypeError, "batch"),
+        (lambda: jax.jvp(lambda x: update(params=x)[0], (START,), (START,)), TypeError, "no derivative"),
     ],
 )
 def test_misuse(call, error, message):

@@ -12,7 +12,7 @@ import scipy.optimize
 from scipy.optimize import Bounds, OptimizeWarning, rosen, rosen_der
 
 from jaxlbfgs.scipy import fmin_l_bfgs_b, minimize
-from tests.problems import random_quadratic
+from tests.problems import random_quadratic, rosenbrock
 
 pytestmark = pytest.mark.x32  # as for someone who has never configured JAX
 
@@ -62,6 +62,18 @@ def test_float64_while_x64_is_off_and_the_objective_sees_it_off():
     result = minimize(fun, START.astype(np.float32), jac=True, options={"gtol": 1e-11})
     np.testing.assert_allclose(result.x, 1 + 1e-9, rtol=1e-10)
     assert not jax.config.jax_enable_x64
+
+
+def test_the_callers_trace_and_checks_do_not_reach_the_solver():
+    expected = minimize(both, START, jac=True).x
+    with jax.debug_nans(True), jax.debug_infs(True):
+        np.testing.assert_allclose(jax.jit(lambda: minimize(both, START, jac=True).x)(), expected, rtol=1e-6)
+
+
+def test_an_objective_from_jax_in_float32():
+    result = minimize(jax.jit(jax.value_and_grad(rosenbrock)), START, jac=True)
+    assert result.success
+    np.testing.assert_allclose(result.x, 1, atol=1e-3)
 
 
 @pytest.mark.parametrize("jac", DIFFERENCES)

@@ -4,9 +4,10 @@ A dispatch costs time for every array that goes in or out, so all the small arra
 and so do the gradient and value, and the next trial and counts. `python -m benchmarks.scipy_adapter` times it.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,13 @@ class Reply(NamedTuple):
     iterations: int
 
 
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The caller's settings, and any trace that it is in, are for its objective. The state holds NaN and infinity."""
+    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), jax.core.eval_context():
+        yield
+
+
 class Stepper:
     """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`."""
 
@@ -46,7 +54,7 @@ class Stepper:
             x0, bounds = self._pad(x0, 0), (self._pad(lower, -np.inf), self._pad(upper, np.inf))
         spare = np.zeros(self._size + 1 + ALIGNMENT // 8)
         self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 1]
-        with jax.enable_x64(True):
+        with _own_settings():
             begin, self._advance, self._again = _programs(self._size, bounds is not None, memory, tuple(limits))
             self._state = begin(x0, bounds, np.array(list(limits.values()), float))
 
@@ -57,14 +65,14 @@ class Stepper:
 
     def tell(self, value: float, grad: np.ndarray) -> Reply:
         self._evaluation[: self._n], self._evaluation[-1] = grad, value
-        with jax.enable_x64(True):
+        with _own_settings():
             self._state, output = self._advance(self._state, self._evaluation)
         reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
         return Reply(reply[: self._n], int(reply[-2]), int(reply[-1]))
 
     def reopen(self) -> None:
         """The next `tell` gives a better value and gradient at the iterate."""
-        with jax.enable_x64(True):
+        with _own_settings():
             self._state = self._again(self._state)
 
 

@@ -85,8 +85,9 @@ class Lbfgs:
         )
 
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
-        pairs, R, weights = (jnp.where(condition, 0, part) for part in (self.pairs, self.R, self.weights))
-        return replace(self, pairs=pairs, D=select(condition, diagonal, self.D), R=R, weights=weights)
+        # Any head would do. But with a new one, XLA does not hold copies of rows in memory during a restart.
+        cleared = {name: jnp.where(condition, 0, getattr(self, name)) for name in ("head", "pairs", "R", "weights")}
+        return replace(self, D=select(condition, diagonal, self.D), **cleared)
 
     def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
         return -self._two_loop(gradient.g, self.Sg / gradient.unit, self.R, precondition)

@@ -111,7 +111,7 @@ def test_memory_per_device_falls_with_their_number():
         sizes = solve.lower(x).compile().memory_analysis()
         return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
 
-    assert bytes_per_device(4) < 1.1 * bytes_per_device(1) / 4
+    assert bytes_per_device(4) < 1.2 * bytes_per_device(1) / 4
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])

@@ -34,6 +34,17 @@ def _any_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Arr
 
 
 @custom_vmap
+def count_lanes(count: jax.Array) -> jax.Array:
+    """`count`; under `vmap`, its sum over the lanes."""
+    return count
+
+
+@count_lanes.def_vmap
+def _count_lanes_batched(size: int, batched: Any, count: jax.Array) -> tuple[jax.Array, bool]:
+    return count_lanes(count.sum(axis=0, dtype=count.dtype)), False
+
+
+@custom_vmap
 def this_lane(flag: jax.Array) -> jax.Array:
     """`flag`, given that it holds in some lane. Outside `vmap` that is a constant, and its masks compile away."""
     return jnp.ones_like(flag)

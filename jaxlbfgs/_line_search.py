@@ -5,6 +5,7 @@ A trial is accepted under the strong Wolfe conditions, or under sufficient decre
 rounding hides the decrease, the slope stands in for it (Hager and Zhang, 2005).
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -127,11 +128,13 @@ def _interpolate(low: Sample, high: Sample, slack: jax.Array, trials: jax.Array)
     # Where the values differ by rounding alone, power = 2 uses only the slopes.
     power = (high.slope - low.slope) * width / (high.value - low.value - low.slope * width)
     power = jnp.where(jnp.abs(high.value - low.value) <= slack, 2, power)
-    steep = (low.slope / (low.slope - high.slope)) ** (1 / (power - 1))
-    fraction = jnp.where((power >= 2) & (high.slope > 0), steep, (_cubic(low, high) - low.step) / width)
+    # `pow` does not vectorise over a batch, and `log` is slow outside its domain: `python -m benchmarks.batches`.
+    is_steep = (power >= 2) & (high.slope > 0)
+    steep = jnp.exp(jnp.log(jnp.where(is_steep, low.slope / (low.slope - high.slope), 1)) / (power - 1))
+    fraction = jnp.where(is_steep, steep, (_cubic(low, high) - low.step) / width)
     fraction = jnp.where(jnp.isfinite(fraction), fraction, 0.5)
     fraction = jnp.clip(fraction, jnp.where(from_base, FIRST_MARGIN, MARGIN), 1 - MARGIN)
 
     # A non-finite trial says nothing about the distance to the domain's edge, so back off ever faster.
-    blind = jnp.where(from_base, MARGIN ** (1 + scalar(trials) / 2), 0.5)
+    blind = jnp.where(from_base, jnp.exp(math.log(MARGIN) * (1 + scalar(trials) / 2)), 0.5)
     return low.step + width * jnp.where(jnp.isfinite(high.value), fraction, blind)

@@ -32,8 +32,8 @@ def chain(x: jax.Array, answer: jax.Array) -> jax.Array:
     return jnp.sum(jnp.sqrt(1 + (2 * error + jnp.roll(error, 1)) ** 2))
 
 
-def solve(start: jax.Array, answer: jax.Array, **options: int) -> jaxlbfgs.Result:
-    return jaxlbfgs.run(chain, start, (answer,), memory=MEMORY, **options)
+def solve(start: jax.Array, answer: jax.Array, iterations: int) -> jaxlbfgs.Result:
+    return jaxlbfgs.run(chain, start, (answer,), memory=MEMORY, max_iterations=iterations)
 
 
 def peak_bytes() -> int:
@@ -50,10 +50,10 @@ def problem(n: int) -> tuple[jax.Array, jax.Array]:
 
 def measure(n: int, baseline: int, eager: bool) -> timing.Row:
     start, answer = problem(n)
-    program = jax.jit(solve).lower(start, answer).compile()
-    if eager:
-        jax.block_until_ready(solve(start, answer, max_iterations=0))
-    seconds, result = timing.timed(lambda: (solve if eager else program)(start, answer))
+    program = jax.jit(solve).lower(start, answer, 0).compile()
+    call = solve if eager else program
+    jax.block_until_ready(call(start, answer, 0))  # A virtual machine is slow to give out memory for the first time.
+    seconds, result = timing.timed(lambda: call(start, answer, 1000))
     peak, evaluations = peak_bytes() - baseline, int(result.evaluations)
     sizes = program.memory_analysis()
     exchanged = [one.bytes for one in per_iteration(program) if one.kind == "all-reduce"]
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="call run outside jit")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", options.cpu_devices)
-    solve(*problem(1024 * jax.device_count()), max_iterations=0)  # The compiler's own memory is not the solver's.
+    solve(*problem(1024 * jax.device_count()), 0)  # The compiler's own memory is not the solver's.
     baseline = peak_bytes()
     rows = [measure(n, baseline, options.eager) for n in sorted(options.sizes)]
     timing.report("large", rows, ["n", "devices", "call"])

@@ -59,6 +59,14 @@ def may_be_split(array: Any) -> bool:
     return any(size > 1 and kind == AxisType.Auto for size, kind in axes) or bool(_explicit_axes(sharding))
 
 
+def in_tiles(array: jax.Array, most: int) -> tuple[int, ...]:
+    """The shape of `array` with its last axis cut into pieces of at most `most`, none of which spans two devices."""
+    *front, last = array.shape or (1,)
+    unsplit = last // math.gcd(last, jax.typeof(array).sharding.mesh.size)
+    width = next(width for width in range(most, 0, -1) if unsplit % width == 0)
+    return (*front, last // width, width) if unsplit > most and width > 32 else array.shape
+
+
 def split_sharding(leaf: Any, across: Axes) -> Any:
     """The sharding in the type of one of the user's leaves, or None if every device is known to hold all of it."""
     if not isinstance(leaf, jax.Array):

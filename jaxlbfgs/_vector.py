@@ -21,7 +21,9 @@ from jaxlbfgs._sharding import MAX, NO_AXES, SUM, Axes, may_be_split, vary, vary
 HIGHEST = lax.Precision.HIGHEST
 MOST_UNROLLED = 16  # Up to this many rows, a sum written out is fused with its readers and runs on every core.
 SHORT = 4096  # On a shorter block, a reduction costs more in launching kernels than in reading numbers.
-LONG = 2**21  # A CPU's matrix product adds term after term: over 1e8 equal float32 terms it is 15% short.
+# A CPU's matrix product adds term after term: over 1e8 equal float32 terms it is 15% short. So a long one is
+# taken in parts, which fit in the cache.
+LONG, PART = 2**22, 2**15
 
 
 def by_platform(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], *operands: Any) -> Any:
@@ -226,14 +228,31 @@ def write_row(history: Vector, index: jax.Array, vector: Vector, condition: jax.
 
 def project(history: Vector, vector: Vector) -> jax.Array:
     """The inner product of each row with `vector`."""
-    is_split = vector.is_split
 
     def of_blocks(rows: jax.Array, block: jax.Array) -> jax.Array:
-        if is_split or block.ndim != 1 or (block.size > LONG and block.dtype == np.float32):
-            return (rows * block[None]).sum(range(1, rows.ndim), scalar_dtype() if is_split else None)
-        return contract(rows, block)
+        if may_be_split(block):  # A matrix product would cross the devices in the history's dtype.
+            shape = sharding.in_tiles(block, SHORT)  # Without tiles, a CPU holds all the terms in memory.
+            terms = rows.reshape(len(rows), *shape) * block.reshape(1, *shape)
+            return terms.sum(range(1, terms.ndim), scalar_dtype())
+        rows, block = rows.reshape(len(rows), -1), block.reshape(-1)
+        if block.size > LONG and block.dtype == np.float32:
+            return scalar(by_platform(_product_in_parts, _product, rows, block))
+        return scalar(contract(rows, block))
 
-    return _fold(SUM, lambda *blocks: scalar(of_blocks(*blocks)), history, vector)
+    return _fold(SUM, of_blocks, history, vector)
+
+
+def _product_in_parts(rows: jax.Array, block: jax.Array) -> jax.Array:
+    if block.size >= 2**31:  # Slices with constant ends need no 32-bit index.
+        half = block.size // 2
+        return _product_in_parts(rows[:, :half], block[:half]) + _product_in_parts(rows[:, half:], block[half:])
+    count, rest = divmod(block.size, PART)
+
+    def part(index: jax.Array) -> jax.Array:
+        return _product(*(lax.dynamic_slice_in_dim(a, index * PART, PART, a.ndim - 1) for a in (rows, block)), None)
+
+    end = block.size - rest
+    return lax.map(part, jnp.arange(count)).sum(0) + _product(rows[:, end:], block[end:], None)
 
 
 def combine(coefficients: jax.Array, history: Vector) -> Vector:

@@ -1,5 +1,7 @@
 """Solves on four devices. The oracle is the closed form of ridge regression, or of a separable problem."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlbfgs
 from benchmarks.collectives import collectives, per_iteration
+from jaxlbfgs._vector import Vector, project, sums
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
@@ -71,7 +74,7 @@ def assert_four_all_reduces(compiled, objective):
 def test_sharded_parameters_with_bounds_and_l1(kind, memory, leaves):
     """There are enough unknowns for a float32 history, so the sums start out in two dtypes."""
     mesh = mesh_of(kind)
-    shapes = [((1024,), ["i"]), ((3, 44), [None, "i"]), ((12, 5), ["i"]), ((7,), [])][:leaves]
+    shapes = [((20_000,), ["i"]), ((3, 44), [None, "i"]), ((12, 5), ["i"]), ((7,), [])][:leaves]
     centres = [put(RNG.normal(size=shape), mesh, *spec) for shape, spec in shapes]
     upper = [np.full(centre.shape, 0.8) for centre in centres]
 
@@ -280,22 +283,26 @@ def test_shard_map_without_types_refuses_a_psum():
 
 
 @pytest.mark.x32
-def test_no_index_overflows_with_more_unknowns_than_an_int32_counts():
-    """Lowered only. A size or an index that was cast to 32 bits would raise, or show as a negative constant."""
+def test_a_leaf_may_have_more_entries_than_an_int32_counts():
+    """Lowered only. JAX raises if a Python integer that does not fit is used as an index."""
     x = jax.ShapeDtypeStruct((2**32 + 4,), np.float32)
-    solve = jax.jit(lambda x: jaxlbfgs.run(lambda p: p["a"] @ p["b"], {"a": x, "b": x}, bounds=(0, 1), l1=1.0, trace=2))
+    solve = jax.jit(lambda x: jaxlbfgs.run(lambda x: jnp.sum(x**4), x, bounds=(0, 1), l1=1.0, trace=2))
     text = solve.lower(x).as_text()
-    assert f"tensor<10x{x.size}xf32>" in text and f"{x.size}xi32>" in text  # the latter only as the bits of floats
-    assert not [line for line in text.splitlines() if "stablehlo.iota" in line and str(x.size) in line]
+    assert f"tensor<10x{x.size}xf32>" in text
+    computed_indices = re.findall(
+        r"dynamic_slice .* : \(tensor<(?:10x)?(\d+)xf32>.* -> tensor<(?:10x)?32768xf32>", text
+    )
+    assert computed_indices and max(map(int, computed_indices)) < 2**31
 
 
 @pytest.mark.x32
-def test_float32_sums_stay_accurate_over_many_terms():
-    """Equal terms are the worst case: added one after another, these would be off by a percent."""
-    from jaxlbfgs._vector import Vector, project, sums
+@pytest.mark.parametrize("devices", [1, 2])
+def test_float32_sums_stay_accurate_over_many_terms(devices):
+    """Equal terms are the worst case: a plain matrix product of these is off by 1.6%."""
 
     @jax.jit
     def totals(x):
         return sums(Vector([x * x]))[0], project(Vector([jnp.stack([x, -x])]), Vector([x]))[0]
 
-    np.testing.assert_allclose(totals(jnp.full(2 * 10**7, 0.3)), 0.09 * 2e7, rtol=1e-3)
+    x = put(np.full(10**7, 0.3, np.float32), mesh_of(AUTO, (devices,)), "i")
+    np.testing.assert_allclose(totals(x), 0.09 * x.size, rtol=2e-4)

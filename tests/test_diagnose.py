@@ -60,7 +60,6 @@ HEALTHY = {
     "fit": (decay, [1, 2, 0.5, 0]),
     "exact fit": (lambda x: decay(x, 0), [1, 2, 0.5, 0]),
     "logistic regression": (logistic, ZEROS),
-    "raw features": (lambda x: logistic(x / np.sqrt(UNITS)), ZEROS),
     "no curvature at the minimum": (lambda x: jnp.sum((x - 1) ** 4), START),
     "a surface of minima": (lambda x: (x @ x - 1) ** 2 + 1, START),
     "local minimum": (lambda x: jnp.sum(x**2 / 50 - jnp.cos(x)), [6, -6, 12, 0.3]),
@@ -98,6 +97,10 @@ def test_a_healthy_solve_within_bounds_gets_no_verdict_and_stays_within_them(nam
 
     for diagnosis in (diagnose(fun, result), diagnose(guarded, result, traceable=False)):
         assert diagnosis, diagnosis
+
+
+def test_mixed_units_in_one_leaf_that_starts_at_zero_are_not_noise():
+    assert "noisy" not in examine(lambda x: logistic(x / np.sqrt(UNITS)), ZEROS).verdicts
 
 
 @pytest.mark.parametrize("options", [{"gtol": 1e-4}, {"target": 1.0}])

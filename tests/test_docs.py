@@ -26,7 +26,12 @@ MODULES = [
     if ">>>" in Path(importlib.util.find_spec(module.name).origin).read_text("utf-8")
 ]
 # Arguments of `main`, for the scripts that are slow without them.
-QUICK = {"compare_with_scipy.py": "rosenbrock_size=100", "preconditioning.py": "sides=[8]"}
+QUICK = {
+    "compare_with_scipy.py": "rosenbrock_size=100",
+    "preconditioning.py": "sides=[8]",
+    "fine_tune_encoder.py": "tuned=1, sentences=8, evaluations=3, sweep=[(1e-3, 0.03)]",
+    "physics_informed_network.py": "count=100, warm_up=20, evaluations=20, rates=[0.03], methods=['lbfgs']",
+}
 
 
 @pytest.fixture(autouse=True)

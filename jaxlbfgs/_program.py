@@ -25,6 +25,7 @@ SMALL_CONSTANT = 1024
 # Parameters that hold the Python rules of `custom_jvp` and `custom_vjp`: new objects on every trace, and
 # unused when a jaxpr is only evaluated.
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+_UNUSED = _RULES | {"computation"}  # That of `lax.reduce`, which is also there as a jaxpr.
 
 
 class Code:
@@ -91,7 +92,7 @@ def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
     parts = [define([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         has_rules |= not _RULES.isdisjoint(equation.params)
-        settings = tuple((k, describe(v)) for k, v in equation.params.items() if k not in _RULES)
+        settings = tuple((k, describe(v)) for k, v in equation.params.items() if k not in _UNUSED)
         parts.append((equation.primitive, settings, tuple(map(use, equation.invars)), define(equation.outvars)))
     _known[jaxpr] = (tuple(parts), tuple(map(use, jaxpr.outvars))), has_rules
     return _known[jaxpr]

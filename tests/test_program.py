@@ -184,6 +184,7 @@ VARIANTS = {
     "array in a scan body": scanned_over_array,
     "branch": lambda x, k: lax.cond(x[0] > 0, lambda: x * k, lambda: x),
     "while body": lambda x, k: lax.while_loop(lambda y: y[0] < 9, lambda y: y + 4 * k, x)[1] * k,
+    "reducer": lambda x, k: lax.reduce(x, 0.0, lambda a, b: a + b if k == 1 else jnp.maximum(a, b), [0]),
     "nested jit": lambda x, k: jax.jit(lambda y: y * k)(x),
     "array in a nested jit": lambda x, k: jax.jit(functools.partial(jnp.multiply, np.full(2, k)))(x),
     "checkpoint": lambda x, k: jax.checkpoint(lambda y: y * k)(x),

@@ -32,8 +32,23 @@ class Data(NamedTuple):
     labels: jax.Array  # 1 or -1
 
 
+def add_up(weights, buckets):
+    """Each row's weights, summed over the fields. One field at a time keeps its table in the cache."""
+
+    def add(total, field):
+        table, indices = field
+        return total + table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    return jax.lax.scan(add, jnp.zeros_like(buckets[0], weights.dtype), (weights, buckets))[0]
+
+
 def margins(params, buckets):
-    return jnp.take_along_axis(params["weights"], buckets, axis=1, mode="promise_in_bounds").sum(0) + params["bias"]
+    def over_devices(weights, buckets):
+        return jax.lax.psum(add_up(weights, buckets), "fields")
+
+    mesh = jax.typeof(buckets).sharding.mesh
+    total = add_up if mesh.empty else jax.shard_map(over_devices, mesh=mesh, in_specs=P("fields"), out_specs=P())
+    return total(params["weights"], buckets) + params["bias"]
 
 
 def loss(params, data, l2):
@@ -101,7 +116,7 @@ def compare_on_digits(table=32):
         solver = {"solver": "liblinear", "l1_ratio": 1, "intercept_scaling": 100} if penalty == "l1" else {}
         model = LogisticRegression(tol=1e-6, max_iter=10_000, random_state=0, **solver)
         model.fit(as_matrix(train.buckets, table), train.labels)
-        params = {"weights": model.coef_.reshape(-1, table), "bias": model.intercept_[0]}
+        params = {"weights": jnp.asarray(model.coef_.reshape(-1, table)), "bias": model.intercept_[0]}
         show(f"scikit-learn, {model.solver}", params, penalty)
 
 

@@ -5,6 +5,7 @@ Times are of whole solves, the objective included. The first call, which compile
 """
 
 import argparse
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -72,13 +73,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     timing.add_choice(parser, "--objectives", OBJECTIVES)
     timing.add_sizes(parser, "--sizes", [10, 100, 1000, 10_000, 100_000])
-    parser.add_argument("--patience", type=float, default=0.7, help="seconds after which a solve is not repeated")
+    parser.add_argument("--patience", type=float, default=0.3, help="seconds after which a solve is not repeated")
+    parser.add_argument("--synchronous", action="store_true", help="turn off JAX's dispatch to another thread")
     arguments = parser.parse_args()
+    jax.config.update("jax_cpu_enable_async_dispatch", not arguments.synchronous)
     jax.config.update("jax_enable_x64", True)  # for the instances; the adapter does not need it
     threadpoolctl.threadpool_limits(1, "blas")  # SciPy's best setting on two cores
-    for bounded in (False, True):
-        cases = [(name, size) for size in arguments.sizes for name in arguments.objectives]
-        timing.print_table([measure(name, size, bounded, arguments.patience) for name, size in cases])
+    for size, bounded in itertools.product(arguments.sizes, (False, True)):
+        rows = [measure(name, size, bounded, arguments.patience) for name in arguments.objectives]
+        for column in ("per evaluation", timing.RATIO):
+            timing.print_ratios(rows, column)
+        timing.print_table(rows)
 
 
 if __name__ == "__main__":

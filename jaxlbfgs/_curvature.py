@@ -43,6 +43,11 @@ class Pair(NamedTuple):
     descent: jax.Array  # minus the slope of the direction searched, in the model's units
     usable: jax.Array  # whether it comes from an accepted step, and has positive curvature
 
+    @property
+    def condition(self) -> jax.Array:
+        """The Hessian's condition number, in the metric of D, is at least this (Kantorovich's inequality)."""
+        return (self.sDs / self.sy) * (self.yDy / self.sy)
+
 
 class Model(Protocol):
     """An approximation H of the inverse Hessian, held as `gain` times a matrix of moderate size."""
@@ -64,8 +69,8 @@ class Model(Protocol):
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
         """If `condition` holds, start again from a diagonal matrix."""
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
-        """`-H g / gain`, for the gradient last given to `update`."""
+    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
+        """`-H g / (gain * stretch)`, for the gradient last given to `update`, and an initial matrix times `stretch`."""
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         """`H v / gain`, for any `v`."""

@@ -71,11 +71,14 @@ class Bfgs:
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
         return select(condition, self.empty(diagonal), self)
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
-        return -self.apply(gradient.g, precondition)
+    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
+        return -(self._unexplored(gradient.g, precondition) + _times(self.C, gradient.g) * (1 / stretch))
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
-        return _times(self.V.T, diagonal.apply(self.D, _times(self.V, v), precondition)) + _times(self.C, v)
+        return self._unexplored(v, precondition) + _times(self.C, v)
+
+    def _unexplored(self, v: Vector, precondition: Preconditioner) -> Vector:
+        return _times(self.V.T, diagonal.apply(self.D, _times(self.V, v), precondition))
 
 
 @record
@@ -118,10 +121,10 @@ class Sr1:
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
         return select(condition, self.empty(diagonal), self)
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
-        own, safe = (model.apply(gradient.g, precondition) for model in (self, self.safe))
-        expected, safely = sums(own * gradient.g, safe * gradient.g)
-        return -select((expected * TRUST > safely) & (expected < TRUST * safely), own, safe)
+    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
+        own, safe = -self.apply(gradient.g, precondition), self.safe.direction(gradient, precondition, stretch)
+        expected, safely = sums(-own * gradient.g, -safe * gradient.g)
+        return select((stretch == 1) & (expected * TRUST > safely) & (expected < TRUST * safely), own, safe)
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         return diagonal.apply(self.first, v, precondition) * self.level + _times(self.C, v)

@@ -37,5 +37,6 @@ class Lesson(NamedTuple):
         if precondition is not None:
             return D
         new = (pair.s * self.on_s * pair.s + D) * self.level / (D * pair.y * pair.y * self.on_y + 1)
-        floor = float(jnp.finfo(D.dtype).tiny) ** 0.75
-        return each(lambda new, old: jnp.where(pair.usable, jnp.clip(new, floor, 1 / floor), old), new, D)
+        tiny = float(jnp.finfo(D.dtype).tiny)
+        floor, ceiling = tiny**0.75, 0.01 / tiny
+        return each(lambda new, old: jnp.where(pair.usable, jnp.clip(new, floor, ceiling), old), new, D)

@@ -1,7 +1,6 @@
 """Where no curvature is known, at the start and after a stall: the unknowns' units, and how far to step.
 
-The first step goes down the gradient in the metric of a diagonal D, whose largest entry is 1, for a distance of
-`reach` in that metric.
+The first step goes down the gradient in the metric of a diagonal D, for a distance of `reach` in that metric.
 """
 
 import jax
@@ -12,7 +11,7 @@ from jaxlbfgs._vector import Vector, each, scalar, shrink, sums
 
 FRACTION = 0.7  # of the start's own norm
 NEGLIGIBLE = 1e-20  # A start this small says nothing about the size of the answer.
-SMALLEST = 1e-12  # of an unknown's unit, relative to the largest
+SMALLEST = 1e-12  # of a guessed unit, relative to the largest
 DOUBT = 4.0  # A sum of squares of log |x| that is as likely to be chance as a difference of units.
 
 
@@ -27,11 +26,15 @@ def metric(problem: Problem, x: Vector, g: Vector, restarting: jax.Array) -> tup
     if problem.scaled:
         sizes = each(lambda own, scale: jnp.where(restarting, own, scale), sizes, problem.typical)
     largest = sizes.max_abs()
-    largest = jnp.where(largest > NEGLIGIBLE, largest, 0)
+    largest = jnp.where(largest > (0 if problem.scaled else NEGLIGIBLE), largest, 0)
+    smallest = 10 * float(jnp.finfo(g.dtype).tiny) ** 0.5 if problem.scaled else SMALLEST
     sizes = shrink(sizes, jnp.where(largest > 0, largest, jnp.inf), g.dtype)
-    logs = each(lambda size: jnp.where((size > 0) & (largest > 0), jnp.log(jnp.maximum(size, SMALLEST)), 0), sizes)
+    logs = each(lambda size: jnp.where((size > 0) & (largest > 0), jnp.log(jnp.maximum(size, smallest)), 0), sizes)
     if problem.scaled:
-        return each(jnp.exp, logs * 2), jnp.where(largest > 0, largest, 1)
+        # Scales may span half of the dtype's range. With g . D g = 1, the products that follow stay inside it.
+        D = each(jnp.exp, logs * 2)
+        descent = jnp.maximum((D * g).dot(g), smallest**2)
+        return D / descent, jnp.where(largest > 0, largest, 1) * jnp.sqrt(descent)
 
     known = each(lambda size, slope: ((size > 0) & (slope != 0)).astype(g.dtype), sizes, g)
     u, v = logs * known, each(lambda slope: jnp.log(jnp.maximum(jnp.abs(slope), SMALLEST)), g) * known
@@ -46,7 +49,7 @@ def metric(problem: Problem, x: Vector, g: Vector, restarting: jax.Array) -> tup
 def length(
     problem: Problem, direction: Vector, D: Vector, descent: jax.Array, reach: jax.Array, unit: jax.Array
 ) -> jax.Array:
-    """The multiple of `direction` that goes as far as `reach`. A preconditioner sizes its own step, unless `scale` does."""
+    """The multiple of `direction` that goes as far as `reach`. Without `scale`, a preconditioner sizes the step."""
     if problem.precondition is not None and not problem.scaled:
         return unit
     squared = descent if problem.precondition is None else direction.dot(direction / D)

@@ -89,8 +89,9 @@ class Lbfgs:
         cleared = {name: jnp.where(condition, 0, getattr(self, name)) for name in ("head", "pairs", "R", "weights")}
         return replace(self, D=select(condition, diagonal, self.D), **cleared)
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
-        return -self._two_loop(gradient.g, self.Sg / gradient.unit, self.R, precondition)
+    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
+        stretched = replace(self, gain=self.gain * stretch)
+        return -stretched._two_loop(gradient.g, self.Sg / gradient.unit, self.R, precondition)
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         exact = jax.vmap(lambda y: vector.project(self.S, y), out_axes=1)(self.Y)

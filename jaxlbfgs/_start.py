@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jaxlbfgs import _line_search as line_search
-from jaxlbfgs import _stopping as stopping
 from jaxlbfgs._box import Box
 from jaxlbfgs._curvature import Model
 from jaxlbfgs._dense import Bfgs, Sr1
@@ -23,6 +22,7 @@ from jaxlbfgs._program import Program, split
 from jaxlbfgs._result import Result
 from jaxlbfgs._shard_map import roles_of_axes
 from jaxlbfgs._sharding import Axes, conform_to, everywhere, onto_mesh, vary, varying
+from jaxlbfgs._stalls import Watch
 from jaxlbfgs._state import Aux, Problem, Scalars, State, Trace
 from jaxlbfgs._status import Status
 from jaxlbfgs._vector import Vector, each, place, scalar
@@ -114,7 +114,7 @@ def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         descent=one,
         reach=one,
         search=line_search.start(unknown, unknown, one),
-        watch=stopping.start(unknown),
+        watch=Watch.start(unknown, unknown),
         iterations=zero,
         evaluations=zero,
         non_finite=zero,

@@ -10,8 +10,9 @@ from jaxlbfgs._layout import Layout
 from jaxlbfgs._line_search import Search
 from jaxlbfgs._program import Parts, Program
 from jaxlbfgs._record import record, static
+from jaxlbfgs._stalls import Watch
 from jaxlbfgs._status import Status
-from jaxlbfgs._stopping import Limits, Watch
+from jaxlbfgs._stopping import Limits
 from jaxlbfgs._vector import Vector
 
 if TYPE_CHECKING:

@@ -1,16 +1,28 @@
-"""When to stop, and with which status. `docs/stopping.md` explains the rule."""
+"""When to stop, and with which status. `docs/stopping.md` explains the rule.
+
+d is the decrement g . H g, and G the sensitivity, sum |g x|. d trusts the model. G does not: on a convex function
+it bounds the decrease that is left, unless an unknown is wrong by more than its own size. Both have the unit of f,
+whatever the units of the unknowns. `python -m benchmarks.stopping` measures the constants.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlbfgs._box import Box
 from jaxlbfgs._control import rarely
+from jaxlbfgs._stalls import FINAL, MATERIAL, RESTARTED, Event, Watch, observe
 from jaxlbfgs._status import Status
-from jaxlbfgs._vector import Vector, each, scalar, sums
+from jaxlbfgs._vector import Vector, each, sums
 
-PATIENCE = 5  # Iterations that lower f by no more than rounding, before they count as a stall.
+TIGHT = 2e-12  # d over f at a minimum, and the relative error of x where f vanishes
+SETTLED = 1e-5  # the model's next step at a minimum, relative to each unknown
+ROUNDINGS = 30  # Rounding x to eps changes f by about eps G. This many times that is still the floor.
+INSENSITIVE = 0.1  # G over f, up to which a stall needs no further explanation
+SMOOTH = 100.0  # the least `Watch.bend` of a smooth minimum
+FAR, RUNAWAY = 1e7, 1e30  # growth of x, or minus f, that means divergence: after a breakdown, and by itself
 
 
 class Limits(NamedTuple):
@@ -34,18 +46,21 @@ class Limits(NamedTuple):
         return valid if self.target is None else valid & ~jnp.isnan(self.target)
 
 
-class Watch(NamedTuple):
-    """What the stopping rule remembers."""
+class Precision(NamedTuple):
+    value: float  # the relative spacing of f: of its own dtype, or of the finest leaf's if that is coarser
+    params: float  # that of the coarsest leaf, or of f if that is coarser
 
-    first: jax.Array  # the value at the start
-    best: jax.Array  # the lowest value so far, up to rounding
-    idle: jax.Array  # iterations since `best` fell
-    stalls: jax.Array  # stalls since `best` fell
+    @staticmethod
+    def of(leaves: tuple[np.dtype, ...], value: np.dtype) -> "Precision":
+        spacings = [max(float(jnp.finfo(dtype).eps), float(jnp.finfo(value).eps)) for dtype in leaves]
+        return Precision(min(spacings), max(spacings))
 
 
 class Iterate(NamedTuple):
     x: Vector
     g: Vector
+    direction: Vector
+    length: jax.Array  # the model's step is `length * direction`
     box: Box
     typical: Vector  # the size of each unknown: `scale`, or else that of the start
     extent: jax.Array  # the largest typical size, and at least 1
@@ -54,95 +69,107 @@ class Iterate(NamedTuple):
 class Survey(NamedTuple):
     """Sums over the unknowns at the iterate, too costly to take at every iteration."""
 
-    sensitivity: jax.Array  # sum |g x|: the change of f if each unknown changed by its own size
-    typical_sensitivity: jax.Array  # the same, with each |x| raised to its typical size
-    escaped: jax.Array  # how many unknowns have grown beyond `extent / eps`
-
-
-class Event(NamedTuple):
-    """What one evaluation led to. Values describe the iterate after it."""
-
-    opened: jax.Array  # it was the first on this objective
-    stepped: jax.Array  # it ended an iteration
-    failed: jax.Array  # it ended a line search without one
-    finite: jax.Array  # the iterate's value and reduced gradient are finite
-    value: jax.Array
-    previous_value: jax.Array
-    gradient_norm: jax.Array  # of the projected gradient, in the max-norm
-    decrement: jax.Array  # g . H g, twice the decrease that the model expects
-    has_curvature: jax.Array  # whether H rests on at least one pair
-    iterations: jax.Array
-    evaluations: jax.Array
+    sensitivity: jax.Array
+    typical_sensitivity: jax.Array  # with each |x| raised to its typical size
+    motion: jax.Array  # the sum of the model's steps, each relative to that size
+    growth: jax.Array  # sum |x|, over the extent
 
 
 class Decision(NamedTuple):
     watch: Watch
     status: jax.Array
-    restart: jax.Array  # evaluate the iterate again, and go on from there with a fresh model
+    restart: jax.Array  # evaluate the iterate again, and apply the remedy that `watch.stalls` names
 
 
-def start(value: jax.Array) -> Watch:
-    return Watch(value, value, jnp.int32(0), jnp.int32(0))
-
-
-def ceiling(watch: Watch, eps: float) -> jax.Array:
-    """The highest value that a step may reach: the best within rounding, and never more than the first."""
-    return jnp.minimum(watch.best + min(1e3 * eps, eps ** (2 / 3)) * jnp.abs(watch.best), watch.first)
-
-
-def _survey(iterate: Iterate, wanted: jax.Array, eps: float) -> Survey:
+def _survey(iterate: Iterate, wanted: jax.Array) -> Survey:
     """Zeros, at no cost, unless `wanted`."""
-    limit = (iterate.extent / min(eps, 1e-7)).astype(iterate.x.dtype)
 
-    def take() -> Survey:
+    def take() -> list[jax.Array]:
         x, r = abs(iterate.x), abs(iterate.box.reduce(iterate.x, iterate.g))
-        beyond = each(lambda size: (~(size < limit)).astype(size.dtype), x)  # A count shares the sums' all-reduce.
-        return Survey(*sums(r * x, r * each(jnp.maximum, x, iterate.typical), beyond))
+        size = each(jnp.maximum, x, iterate.typical)
+        motion = each(lambda d, size: jnp.where(d == 0, 0, jnp.abs(d) / size), iterate.direction.astype(x.dtype), size)
+        return sums(r * x, r * size, motion, x)
 
-    return rarely(wanted, take, like=iterate.x)
+    G, typical, motion, total = rarely(wanted, take, like=iterate.x)
+    return Survey(G, typical, motion * iterate.length, total / iterate.extent)
 
 
-def decide(watch: Watch, event: Event, limits: Limits, eps: float, iterate: Iterate) -> Decision:
-    f, decrement = jnp.abs(event.value), event.decrement
-    watch = jax.tree.map(lambda new, old: jnp.where(event.opened, new, old), start(event.value), watch)
-    improved = event.value < watch.best - eps * jnp.abs(watch.best)
-    idle = jnp.where(improved, 0, watch.idle + event.stepped.astype(jnp.int32))
-    stalled = event.failed | (idle >= PATIENCE)
-    stalls = jnp.where(improved, 0, watch.stalls) + stalled.astype(jnp.int32)
-    final = stalled & (stalls >= 2)
+def _size(watch: Watch, event: Event, found: Survey, decrement: jax.Array, eps: float) -> jax.Array:
+    """`watch.size`, raised for a start near the answer. G^2 / d is how much f would rise if x were doubled, which
+    tells such a start from a large constant in f."""
+    G = found.sensitivity
+    return jnp.fmax(watch.size(event.value, eps), jnp.minimum(jnp.abs(event.value), G * (G / decrement)))
 
-    tight, loose = eps**0.75, eps**0.5
-    small = event.has_curvature & ((decrement <= tight * f) | (f <= loose * jnp.abs(watch.first)))
-    far = event.stepped & (event.iterations % 8 == 0)
-    found = _survey(iterate, stalled | far | (small & limits.default_rule) | (event.gradient_norm == 0), eps)
-    G, Gx = found.sensitivity, found.typical_sensitivity
 
-    at_minimum = (decrement <= tight * f) & (loose * f >= G)
-    at_zero = (f <= jnp.abs(watch.first)) & (jnp.maximum(f, decrement) <= tight * (G + loose * Gx))
-    at_floor = final & (decrement <= tight * (f + G + Gx))
-    converged = (event.gradient_norm == 0) | (small & (at_minimum | at_zero)) | at_floor
+def _is_minimum(watch: Watch, event: Event, found: Survey, eps: float) -> jax.Array:
+    """Whether the solve may end on its way down, without a stall."""
+    f, d, G = jnp.abs(event.value), event.decrement, found.sensitivity
+    near_zero = max(TIGHT, eps) * G + max(TIGHT / 100, eps**1.5) * found.typical_sensitivity
+    vanishes = (f <= jnp.abs(watch.first)) & (jnp.maximum(f, d) <= near_zero)
+    if eps > TIGHT:  # With so few digits, a shoulder or an unknown in odd units looks the same. Only a probe can tell.
+        return vanishes
+    size = _size(watch, event, found, d, eps)
+    return vanishes | ((d <= TIGHT * size) & (eps**0.5 * size >= G) & (found.motion <= SETTLED))
+
+
+def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision) -> tuple[jax.Array, jax.Array]:
+    """After a probe in vain: whether this is a minimum, and whether rounding at least explains the stall."""
+    eps, G, d, drop = precision.value, found.sensitivity, watch.promise, watch.first - event.value
+    size, floor = _size(watch, event, found, d, eps), ROUNDINGS * precision.params * G
+    insensitive = INSENSITIVE * watch.size(event.value, eps) >= G
+    smooth = (watch.stalls >= FINAL) & (watch.bend >= min(SMOOTH, 0.1 / precision.params))
+
+    # A close fit has a G far above f from rounding alone, and so has a valley too narrow to follow. It also has
+    # a G that is just rounding beside the decrease so far, which spares the restart and so keeps the model.
+    rounded = (eps * drop <= 10 * G) & (eps**0.5 * drop >= G)
+    explained = (eps * watch.condition <= 0.1) | (jnp.abs(event.value) <= floor)
+    spent = d <= 10 * max(MATERIAL, eps) * size + floor + max(TIGHT, eps) * jnp.minimum(drop, 1)
+    minimum = (watch.stalls >= RESTARTED) & spent & (insensitive | (explained & (rounded | smooth)))
+    return minimum, (insensitive | smooth) & (d <= precision.params**0.5 * (G + jnp.maximum(size, drop)))
+
+
+def decide(watch: Watch, event: Event, limits: Limits, precision: Precision, iterate: Iterate) -> Decision:
+    eps, f = precision.value, jnp.abs(event.value)
+    watch, stalled = observe(watch, event, eps, limits.default_rule)
+    final = stalled & (watch.stalls >= FINAL)
+
+    close = f <= eps**0.5 * jnp.abs(watch.first)
+    close = event.has_curvature & (close if eps > TIGHT else close | (event.decrement <= TIGHT * f))
+    periodic = event.stepped & (event.iterations & 7 == 0)
+    found = _survey(iterate, (watch.stalls >= RESTARTED) | periodic | (close & limits.default_rule))
+    at_floor, rounding = _judge_stall(watch, event, found, precision)
 
     reasons = [(~event.finite, Status.NOT_FINITE)]
     if limits.target is not None:
         reasons.append((event.value <= limits.target, Status.TARGET_REACHED))
-    reasons.append((found.escaped > 0, Status.DIVERGED))
+    reasons.append((found.growth > RUNAWAY, Status.DIVERGED))
     if limits.default_rule:
+        converged = (event.gradient_norm == 0) | at_floor | (close & _is_minimum(watch, event, found, eps))
         reasons.append((converged, Status.CONVERGED))
     else:
         reasons.append((event.gradient_norm <= (0 if limits.gtol is None else limits.gtol), Status.GTOL_REACHED))
     if limits.ftol is not None:
-        size = jnp.maximum(jnp.maximum(f, jnp.abs(event.previous_value)), 1)
-        slowed = jnp.abs(event.previous_value - event.value) <= limits.ftol * size
-        reasons.append((event.stepped & slowed & (limits.ftol > 0), Status.FTOL_REACHED))
+        # A step that was cut short lowers f by little however far the minimum is.
+        enough = limits.ftol * jnp.maximum(jnp.maximum(f, jnp.abs(event.previous_value)), 1)
+        slowed = (jnp.abs(event.previous_value - event.value) <= enough) & (event.decrement <= 10 * enough)
+        slowed = (event.stepped & slowed) | (at_floor & (watch.promise <= enough))
+        reasons.append((slowed & (limits.ftol > 0), Status.FTOL_REACHED))
     reasons += [
-        (final & (decrement <= loose * (f + G + Gx)), Status.PRECISION_LIMIT),
+        (final & rounding, Status.PRECISION_LIMIT),
+        (final & ((found.growth > FAR) | (event.value < -RUNAWAY)), Status.DIVERGED),
         (final, Status.LINE_SEARCH_FAILED),
+    ]
+    verdict = _first_of(reasons, jnp.int32(Status.RUNNING.value))
+    budgets = [
         (event.iterations >= limits.max_iterations, Status.MAX_ITERATIONS),
         (event.evaluations >= limits.max_evaluations, Status.MAX_EVALUATIONS),
     ]
-    status = jnp.int32(Status.RUNNING.value)
+    # A budget only pauses the solve, so a remedy stays pending. After a verdict, the model is kept for a warm start.
+    going = verdict == Status.RUNNING.value
+    return Decision(watch, jnp.where(going, _first_of(budgets, verdict), verdict), stalled & going)
+
+
+def _first_of(reasons: list[tuple[jax.Array, Status]], status: jax.Array) -> jax.Array:
     for holds, reason in reversed(reasons):
         status = jnp.where(holds, reason.value, status)
-
-    best = jnp.where(improved, event.value, watch.best)
-    return Decision(Watch(scalar(watch.first), best, jnp.where(stalled, 0, idle), stalls), status, stalled)
+    return status

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 
 from jaxlbfgs import _first_step as first_step
 from jaxlbfgs import _line_search as line_search
+from jaxlbfgs import _stalls as stalls
 from jaxlbfgs import _stopping as stopping
 from jaxlbfgs._control import together, usually, when
 from jaxlbfgs._curvature import Gradient, Model, Preconditioner
 from jaxlbfgs._secant import Measurement, measure
 from jaxlbfgs._state import Aux, Problem, Scalars, State, Trace
 from jaxlbfgs._status import Status
-from jaxlbfgs._vector import Vector, each, select
+from jaxlbfgs._vector import Vector, each, scalar, select
 
 BOOST = 4.0  # After a step that met no curvature, the next first trial is this much longer.
 
@@ -44,18 +45,20 @@ def transition(state: State, value: jax.Array, g: Vector, aux: Aux) -> State:
 def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) -> State:
     """Judge the trial, move there if it is accepted, and decide whether to go on. Nothing changes unless `live`."""
     problem, old = state.problem, state.scalars
-    eps = max(problem.layout.eps, float(jnp.finfo(value.dtype).eps))
-    seen = measure(state, value, g, eps, preconditioner(problem))
+    precision = stopping.Precision.of(problem.layout.block_dtypes, value.dtype)
+    seen = measure(state, value, g, precision.value, preconditioner(problem))
 
-    # Either the trial was x itself (a start, a resumption or a restart), or the line search judges it.
-    rules, trial = _rules(state), _as_trial(state, seen, eps)
+    # Either the trial was x itself (at a start, on resuming or after a stall), or the line search judges it.
+    rules, trial = _rules(state), _as_trial(state, seen, precision.value)
     searching = live & ~old.unverified & ~old.restarting
     frozen = seen.unchanged & (seen.pair.sDs == 0)  # The step is too short to change x.
     stepped = searching & ~frozen & line_search.accepts(old.search, trial, rules)
     opened = live & old.unverified & ~(seen.unchanged & (seen.gradient.unit == old.unit))
-    fresh = (live & old.restarting) | (opened & (state.model.pairs == 0))
-    stepped, opened, fresh, moved, rejected, usable = together(
-        (stepped, opened, fresh, stepped | opened | fresh, searching & ~stepped, stepped & seen.pair.usable)
+    probing = old.restarting & (old.watch.stalls == stalls.PROBED)
+    fresh = (live & old.restarting & ~probing) | (opened & (state.model.pairs == 0))
+    moved, stretch = stepped | opened | (live & old.restarting), scalar(jnp.where(probing, stalls.STRETCH, 1))
+    stepped, opened, fresh, moved, rejected, usable, stretch = together(
+        (stepped, opened, fresh, moved, searching & ~stepped, stepped & seen.pair.usable, stretch)
     )
 
     # Shorten or lengthen a rejected step. Learn from an accepted one, and aim the next line search.
@@ -65,7 +68,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
     )
     at = Position(state.x, state.g, model, state.direction, old.length, old.descent)
     seen = seen._replace(pair=seen.pair._replace(usable=usable))
-    at = usually(moved, functools.partial(_move, problem), at, state.trial, g, seen, reach, like=g)
+    at = usually(moved, functools.partial(_move, problem), at, state.trial, g, seen, reach, stretch, like=g)
     aux = select(moved | (live & old.unverified), aux, state.aux)
     step = jnp.where(stepped & ~usable, BOOST * old.search.step, 1)
     aimed = line_search.start(seen.value, -at.length * at.descent * seen.gradient.unit, step)
@@ -80,7 +83,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
     )
 
     # Stop, restart, or go on.
-    event = stopping.Event(
+    event = stalls.Event(
         opened=opened,
         stepped=stepped,
         failed=failed | (searching & frozen),
@@ -90,11 +93,13 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         gradient_norm=now.gradient_norm,
         decrement=jnp.abs(now.search.slope),
         has_curvature=at.model.pairs > 0,
+        condition=jnp.where(usable, seen.pair.condition, 1),
+        bend=jnp.where(rejected & seen.finite & (state.model.pairs == 0), -seen.slope / old.search.slope, 1),
         iterations=now.iterations,
         evaluations=now.evaluations,
     )
-    iterate = stopping.Iterate(at.x, at.g, problem.box, problem.typical, problem.extent)
-    watch, status, restart = stopping.decide(old.watch, event, problem.limits, eps, iterate)
+    iterate = stopping.Iterate(at.x, at.g, at.direction, at.length, problem.box, problem.typical, problem.extent)
+    watch, status, restart = stopping.decide(old.watch, event, problem.limits, precision, iterate)
     watch, status, restart = select(live, (watch, status, restart), (old.watch, old.status, old.restarting))
     now = now._replace(watch=watch, status=status, restarting=restart, unverified=old.unverified & ~live)
     return State(problem, at.x, at.g, aux, at.direction, state.trial, at.model, now, _record(state, now, stepped))
@@ -126,7 +131,7 @@ def _as_trial(state: State, seen: Measurement, eps: float) -> line_search.Trial:
         slope=seen.slope,
         predicted=seen.predicted,
         base=now.value,
-        slack=jnp.maximum(stopping.ceiling(now.watch, eps) - now.value, 0),
+        slack=jnp.maximum(now.watch.ceiling(now.value, eps) - now.value, 0),
         remaining=limits.max_line_search - now.search.trials - 1,
         last=now.evaluations + 1 >= limits.max_evaluations,
     )
@@ -146,14 +151,21 @@ def _forget(
 
 
 def _move(
-    problem: Problem, mask: jax.Array, at: Position, x: Vector, g: Vector, seen: Measurement, reach: jax.Array
+    problem: Problem,
+    mask: jax.Array,
+    at: Position,
+    x: Vector,
+    g: Vector,
+    seen: Measurement,
+    reach: jax.Array,
+    stretch: jax.Array,
 ) -> Position:
     gradient, precondition = seen.gradient, preconditioner(problem)
     model = at.model.update(mask, seen.pair, gradient, precondition)
-    direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition))
+    direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition, stretch))
     descent = -direction.dot(gradient.g)
     blind = first_step.length(problem, direction, model.D, descent, reach, gradient.unit)
-    length = jnp.where(model.pairs > 0, model.gain * gradient.unit, blind)
+    length = jnp.where(model.pairs > 0, model.gain * stretch * gradient.unit, blind)
     old = at.x, at.g, at.direction, at.length, at.descent
     x, g, direction, length, descent = select(mask, (x, g, direction, length, descent), old)
     return Position(x, g, model, direction, length, descent)

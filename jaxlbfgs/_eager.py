@@ -69,4 +69,4 @@ def _call_back(monitor: Monitor, result: Result) -> tuple[bool, State]:
     kept = [i for i, count in enumerate(list(map(sys.getrefcount, arrays))) if count != before[i]]
     for i, copy in zip(kept, jax.device_put([arrays[i] for i in kept], may_alias=False), strict=True):
         arrays[i] = copy
-    return stop, structure.unflatten(arrays)
+    return stop, jax.tree.unflatten(structure, arrays)

@@ -123,7 +123,7 @@ def _on_host(function: Callable[..., Reply], ticket: Any, report: Any, result: R
         def receive(arrays: list[Any]) -> Reply:
             pairs = zip(arrays, kinds, strict=True)
             arrays = [np.asarray(a) if kind is None else jax.random.wrap_key_data(a, impl=kind) for a, kind in pairs]
-            return function(*structure.unflatten(arrays))
+            return function(*jax.tree.unflatten(structure, arrays))
 
         reply = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(report.status.shape, np.int32)
         return io_callback(receive, reply, [jax.random.key_data(a) if is_key(a) else a for a in arrays])

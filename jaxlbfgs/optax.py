@@ -154,7 +154,7 @@ def _restore(state: LbfgsState, like: State) -> State:
     shapes, tree = jax.tree.flatten(like)
     if [(a.shape, a.dtype) for a in shapes] != [(a.shape, a.dtype) for a in state.solver]:
         raise ValueError("state does not fit params, or comes from an optimiser with other options. Call init(params).")
-    return tree.unflatten(state.solver)
+    return jax.tree.unflatten(tree, state.solver)
 
 
 def _tree(solver: State, leaves: list[jax.Array]) -> PyTree:
@@ -205,10 +205,10 @@ def _update(
         solver, known, evaluations = carry
         step = _step_to(solver, x)
         landing = layout.round(x + step)
-        found = lax.cond(known, lambda: (value, g), lambda: evaluate(objective, landing)[:2])
+        new_value, new_g = lax.cond(known, lambda: (value, g), lambda: evaluate(objective, landing)[:2])
         # A bound that the sum misses by rounding must still hold its variable. The next update reaches it.
         trial = each(jnp.where, solver.problem.box.at_wall(solver.trial), solver.trial, landing)
-        solver = transition(replace(solver, trial=trial), *found, Aux(*split((step, found[0]))))
+        solver = transition(replace(solver, trial=trial), new_value, new_g, Aux(*split((step, new_value))))
         return solver, jnp.bool_(False), evaluations + (~known).astype(jnp.int32)
 
     solver, _, evaluations = lax.while_loop(

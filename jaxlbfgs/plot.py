@@ -127,18 +127,18 @@ def path(
         margin = 0.2 * np.where(spans > 0, spans, spans.max() or 1)
         extent = tuple(np.stack([points.min(axis=0) - margin, points.max(axis=0) + margin], axis=1).ravel())
     # The objective is not evaluated outside the bounds, which leaves that part of the picture blank.
-    sides = [np.linspace(*np.clip(extent[2 * i : 2 * i + 2], lower[i], upper[i]), GRID) for i in range(2)]
+    across, up = np.linspace(np.clip(extent[::2], lower, upper), np.clip(extent[1::2], lower, upper), GRID).T
 
     def height(point: jax.Array) -> jax.Array:
         x = layout.shapes.unravel(point.astype(layout.dtype))
         output = fun(layout.merge(layout.unpack(x), carried), *(args if isinstance(args, tuple) else (args,)))
         return jnp.reshape(jax.tree.leaves(output)[0], ()) + result.state.problem.box.penalty(x)
 
-    grid = np.stack(np.meshgrid(*sides), axis=-1).reshape(-1, 2)
+    grid = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
     heights = np.asarray(jax.lax.map(height, grid, batch_size=GRID), float).reshape(GRID, GRID)
 
     ax = ax or plt.subplots(figsize=(6.4, 4.8), layout="constrained")[1]
-    _contours(ax, *sides, heights)
+    _contours(ax, across, up, heights)
     for draw, ends in zip((ax.axvline, ax.axhline), zip(lower, upper, strict=True), strict=True):
         for end in filter(np.isfinite, ends):
             draw(end, color="black", linestyle="--", linewidth=1)

@@ -131,7 +131,7 @@ def fmin_l_bfgs_b(
     are the `maxcor`, `ftol`, `gtol` and `eps` of `minimize`. `iprint` and `disp` do nothing, as in SciPy.
     The arguments after `epsilon` have the positions that the installed SciPy gives them.
     """
-    given = {"maxfun": maxfun, "maxiter": maxiter, "callback": callback, "maxls": maxls}
+    given: dict[str, Any] = {"maxfun": maxfun, "maxiter": maxiter, "callback": callback, "maxls": maxls}
     given |= zip(LATER_ARGUMENTS[: len(later)], later, strict=True)
     if not (fprime is None or callable(fprime) or approx_grad):
         raise TypeError(f"fprime must be a function or None, not {fprime!r}.")

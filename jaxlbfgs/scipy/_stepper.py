@@ -93,10 +93,11 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
 
     def unpack(packed: Packed) -> State:
         small, large = iter(jnp.split(packed[0], ends[:-1])), iter(packed[1])
-        return tree.unflatten(
+        leaves = [
             next(small).reshape(like.shape).astype(like.dtype) if like.size <= SMALL_ARRAY else next(large)
             for like in shapes
-        )
+        ]
+        return jax.tree.unflatten(tree, leaves)
 
     def advance(packed: Packed, evaluation: jax.Array) -> tuple[Packed, jax.Array]:
         state = unpack(packed)

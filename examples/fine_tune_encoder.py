@@ -24,7 +24,8 @@ import jaxlbfgs
 MODEL, LAYERS, HEADS, WIDTH = "sentence-transformers/all-MiniLM-L6-v2", 6, 12, 384
 ROW = 64  # Sentences share rows of this many tokens, so that little time goes into padding.
 PENALTY = 0.01  # on the squared distance from the starting weights, which gives the objective a minimum
-SWEEP = [(3e-4, 0.03), (1e-3, 0.03), (1e-3, 0.1), (3e-3, 0.03)]  # Adam's learning rates for the layers and the head
+# Adam's learning rates for the layers and for the head.
+SWEEP = [(1e-4, 0.03), (3e-4, 0.01), (3e-4, 0.03), (3e-4, 0.1), (1e-3, 0.03)]
 
 
 def read_reviews():

@@ -31,7 +31,7 @@ def solve(side, precondition):
     return jaxlbfgs.run(energy, np.zeros((side, side)), precondition=inverse_laplacian(side) if precondition else None)
 
 
-def main(sides=(16, 32, 64, 128, 256)):
+def main(sides=(16, 32, 64, 128)):
     jax.config.update("jax_enable_x64", True)
     print(f"{'grid':>9} {'plain':>7} {'preconditioned':>15} {'energy':>12} {'difference':>11}")
     for side in sides:

@@ -20,11 +20,11 @@ from jaxlbfgs._transition import preconditioner
 from jaxlbfgs._vector import Vector, each, scalar, select, sums
 
 TOLERANCE = 1e-8  # of the residual, relative to b: less than the default stopping rule leaves in x
-TOLERANCE_RANGE = (1e-10, 1e-6)  # within which it follows the accuracy of x, where the user has chosen that
+TOLERANCE_RANGE = (1e-10, 1e-5)  # within which it follows the accuracy of x, where the user has chosen that
 MOST_RESIDUAL = 1e-2  # when computed afresh, which rounding keeps above eps times the condition number
 MOST_DRIFT = 0.1  # of a curvature, between x and a point just as good; more means that it is really zero
 NULL_SHARE = 1e-4  # of the largest entry of a null vector, below which an entry is the error of the solve
-MOST_PER_PAIR = 20  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
+MOST_PER_PAIR = 2  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
 
 
 class Solution(NamedTuple):
@@ -79,21 +79,29 @@ class _Iterate(NamedTuple):
     u: Vector
     r: Vector  # b - H u
     p: Vector  # the direction
-    rz: jax.Array  # r . M r
+    rz: jax.Array  # r . M r, or r . r while `plain`
     progress: jax.Array  # the square of the relative residual, in the worse of the two norms
-    plain: jax.Array  # whether M has been dropped, because it was not positive definite
+    plain: jax.Array  # whether the direction is without M
+    unfit: jax.Array  # whether M has been dropped for good, because it was not positive definite
     broken: jax.Array
     count: jax.Array
 
 
-def conjugate_gradients(product: Product, model: Product, b: Vector, tolerance: jax.Array, limit: int) -> _Iterate:
-    """Stops at the tolerance, at the limit, or before a direction of no positive curvature."""
+def conjugate_gradients(
+    product: Product, model: Product, b: Vector, tolerance: jax.Array, limit: int, spell: jax.Array
+) -> _Iterate:
+    """Stops at the tolerance, at the limit, or before a direction of no positive curvature.
 
-    def precondition(r: Vector, plain: jax.Array) -> tuple[Vector, jax.Array, jax.Array, jax.Array]:
+    A positive `spell` says that M may do harm. The first `spell` iterations then go without it, and it is taken up
+    and dropped in turn each time that their number has doubled.
+    """
+
+    def precondition(r: Vector, unfit: jax.Array, count: jax.Array) -> tuple[Vector, *tuple[jax.Array, ...]]:
         z = model(r)
-        rz, rr = sums(r * z, r * r)
-        plain |= ~((rz > 0) & (rz < jnp.inf))
-        return select(plain, r, z), jnp.where(plain, rr, rz), rr, plain
+        rMr, rr = sums(r * z, r * r)
+        unfit |= ~((rMr > 0) & (rMr < jnp.inf))
+        plain = unfit | ((spell > 0) & (lax.clz(lax.div(count, spell)) & 1 == 0))
+        return select(plain, r, z), rMr, rr, plain, unfit
 
     def iterate(now: _Iterate) -> _Iterate:
         Hp = product(now.p)
@@ -101,17 +109,18 @@ def conjugate_gradients(product: Product, model: Product, b: Vector, tolerance: 
         broken = ~((curvature > 0) & (curvature < jnp.inf))
         step = jnp.where(broken, 0, now.rz / curvature)
         r = now.r - Hp * step
-        z, rz, rr, plain = precondition(r, now.plain)
-        # This form of the coefficient tolerates an M that is rounded to float32.
-        p = z - now.p * jnp.where(plain == now.plain, z.dot(Hp) / curvature, 0)
-        progress = jnp.maximum(rr / bb, jnp.where(plain, 0, rz / bz))
-        return _Iterate(now.u + now.p * step, r, p, rz, progress, plain, broken, now.count + 1)
+        z, rMr, rr, plain, unfit = precondition(r, now.unfit, now.count + 1)
+        rz = jnp.where(plain, rr, rMr)
+        p = z + now.p * jnp.where(plain == now.plain, rz / now.rz, 0)
+        progress = jnp.maximum(rr / bb, jnp.where(unfit, 0, rMr / bMb))
+        return _Iterate(now.u + now.p * step, r, p, rz, progress, plain, unfit, broken, now.count + 1)
 
     def active(now: _Iterate) -> jax.Array:
         return (now.progress > tolerance**2) & ~now.broken & (now.count < limit)
 
-    z, bz, bb, plain = precondition(b, jnp.bool_(False))
-    start = _Iterate(b * 0, b, z, bz, jnp.where(bb == 0, bb, bb / bb), plain, bb < 0, jnp.zeros_like(bb, jnp.int32))
+    z, bMb, bb, plain, unfit = precondition(b, jnp.bool_(False), jnp.int32(0))
+    bz, progress = jnp.where(plain, bb, bMb), jnp.where(bb == 0, bb, bb / bb)
+    start = _Iterate(b * 0, b, z, bz, progress, plain, unfit, bb < 0, jnp.zeros_like(bb, jnp.int32))
     return lax.while_loop(active, iterate, start)
 
 
@@ -128,6 +137,8 @@ class Newton:
         self.hessian = Hessian(objective, state.problem, self.walled, hessian_mode(objective, state.x))
         self.eps = max(state.problem.layout.eps, float(jnp.finfo(objective.output_shapes().value.dtype).eps))
         self.tolerances = TOLERANCE_RANGE if like_x and not state.problem.limits.default_rule else (TOLERANCE,) * 2
+        # After a late stall the solver has swapped its model for a guess from the sizes of x.
+        self.guessed = state.model.pairs < state.scalars.iterations // 2
         self.solve = jax.jit(self._solve)  # Traced once, however many callers it has.
 
     def descent(self, product: Product, model: Product) -> Vector:
@@ -139,7 +150,7 @@ class Newton:
     def nearby(self, descent: Vector) -> tuple[Vector, jax.Array]:
         """A point as good as x, for all that is known, and a low estimate of the relative error of x."""
         x = self.state.x
-        error = descent.max_abs() / _size(x)
+        error = abs(descent).sum() / _size(x)
         return self.state.problem.box.project(x, x - descent * jnp.clip(1e-3 / error, 1, 30)), error
 
     def _solve(self, b: Vector) -> Solution:
@@ -150,16 +161,17 @@ class Newton:
         product = self.hessian.at(x)
         nearby, error = self.nearby(self.descent(product, model))
         rounding = 30 * float(jnp.finfo(x.dtype).eps)
-        tolerance = jnp.maximum(jnp.clip(error, *self.tolerances), rounding)
+        tolerance = jnp.maximum(jnp.clip(10 * error, *self.tolerances), rounding)
         limit = min(max(20 * self.state.problem.layout.size, 2_000), 200_000)
-        end = conjugate_gradients(product, model, b, tolerance, limit)
+        spell = jnp.where(self.guessed, jnp.clip(2 * self.state.scalars.iterations, 100, limit // 8), 0)
+        end = conjugate_gradients(product, model, b, tolerance, limit, spell)
         # The error in x leaves a little of b along any flat direction, and that much is all that may remain.
         converged = end.progress <= jnp.where(end.broken, max(TOLERANCE, rounding), tolerance**2)
 
         # The recursion's residual falls even where H is singular up to rounding, or up to the error in x. A
         # fresh residual shows the first, and the curvature along u at a nearby point shows the second.
         r, work = b - product(end.u), b.dot(end.u)
-        residual = jnp.where(end.plain, r.dot(r) / b.dot(b), r.dot(model(r)) / b.dot(model(b)))
+        residual = jnp.where(end.unfit, r.dot(r) / b.dot(b), r.dot(model(r)) / b.dot(model(b)))
         drift = end.u.dot(self.hessian.at(nearby, stretch=2)(end.u)) / work - 1
         trusted = converged & (residual <= max(MOST_RESIDUAL**2, self.eps)) & (abs(drift) <= MOST_DRIFT)
         return Solution(end.u * size, trusted | (b.dot(b) == 0))
@@ -171,7 +183,7 @@ class Newton:
         A random b has a solution only if H is regular. If it has none, `b - solve(H b)` is a null vector.
         """
         x = self.state.x
-        units = each(jnp.sqrt, self.state.model.D.astype(x.dtype))
+        units = each(lambda D: jnp.where(self.guessed, 1, jnp.sqrt(D)), self.state.model.D.astype(x.dtype))
         keys = jax.random.split(jax.random.key(0), len(x.blocks))
         noise = Vector(jax.random.normal(key, b.shape, b.dtype) for key, b in zip(keys, x.blocks, strict=True))
         noise = zero_where(self.walled, (x.full(0) + noise) * wanted)
@@ -189,5 +201,5 @@ class Newton:
 
 
 def _size(v: Vector) -> jax.Array:
-    size = v.max_abs()
+    size = abs(v).sum()
     return jnp.where(size > 0, size, scalar(1))

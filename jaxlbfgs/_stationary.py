@@ -72,7 +72,8 @@ def solve_if_stationary(newton: Newton, b: Vector) -> Solution:
     def turn(last: tuple[jax.Array, Solution]) -> tuple[jax.Array, Solution]:
         probing = last[0] == 2
         u, trusted = newton.solve(select(probing, newton.gradient, b))
-        return last[0] - 1, Solution(u, last[1].trusted & trusted & (~probing | _is_short(u, newton.state)))
+        short = lax.cond(probing, lambda: _is_short(u, newton.state), lambda: ~probing)
+        return last[0] - 1, Solution(u, last[1].trusted & trusted & short)
 
     # A loop of one or two turns compiles one solve for both.
     return lax.while_loop(lambda last: last[0] > 0, turn, (jnp.where(in_doubt, 2, 1), Solution(b, in_doubt | True)))[1]

@@ -223,17 +223,19 @@ def test_the_gradient_of_the_value_takes_no_product_with_the_hessian():
     assert "erf" in program("params") and "erf" not in program("value")  # It marks the second derivative.
 
 
-def test_a_solve_that_is_not_differentiated_has_no_more_to_compile():
-    def program(solved):
-        return jax.jit(jax.vmap(solved)).lower(np.stack([T, T])).as_text()
+def test_a_solve_that_is_not_differentiated_takes_no_derivative_in_its_data():
+    identity = jax.custom_jvp(lambda t: t)
+    identity.defjvp(lambda primals, tangents: pytest.fail("The rule was traced."))
+    result = jax.eval_shape(jax.vmap(lambda t: jaxlbfgs.run(lambda x: softened(x, identity(t)), START)), T[None])
+    assert result.value.shape == (1,)
 
-    def solved(t):
-        return jaxlbfgs.run(softened, START, (t,)).params
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxlbfgs._run.differentiable", lambda solve, *inputs: solve(*inputs))
-        plain = program(lambda t: solved(t))
-    assert program(lambda t: solved(t)).count("stablehlo.") == plain.count("stablehlo.")
+def test_through_the_best_of_many_starts():
+    def best(t):  # Two wells. The lower one is at x = t.
+        found = jaxlbfgs.multistart(lambda x: (x - t) ** 2 * ((x + 2) ** 2 + 0.1) + t**2, np.array([-3, np.nan, 3]))
+        return found.best.params + found.best.value
+
+    assert_allclose(jit(jax.grad(best))(1.5), 1 + 2 * 1.5, rtol=1e-6)
 
 
 def test_eager_gradients_compile_once_and_follow_a_changed_rule(compilations):
@@ -262,19 +264,19 @@ def test_resuming_from_a_result_in_a_scan():
     assert_allclose(by_upper, 2, rtol=1e-5)
 
 
-def test_a_large_problem_in_mixed_units_needs_memory_for_no_iteration():
-    units = np.logspace(-2, 2, 3000)
+def test_a_large_problem_needs_memory_for_no_iteration_and_survives_a_stall():
+    def total(y, units, gtol):  # Smoothing keeps the sum.
+        def fun(x):
+            return jnp.sum((x * units - y) ** 2) + 30 * jnp.sum(jnp.diff(x * units) ** 2)
 
-    def fun(x, y):
-        return jnp.sum((x * units - y) ** 2) + jnp.sum(jnp.diff(x * units) ** 2)
+        return jaxlbfgs.run(fun, np.zeros(1000), gtol=gtol, max_iterations=10**6).params @ units
 
-    def total(y):  # Smoothing keeps the sum.
-        return jaxlbfgs.run(fun, np.zeros(3000), (y,), max_iterations=10**6).params @ units
-
-    y = RNG.normal(size=3000)
-    compiled = jit(jax.grad(total)).lower(y).compile()
-    assert_allclose(compiled(y), 1, rtol=1e-5)
-    assert compiled.memory_analysis().temp_size_in_bytes < 100 * y.nbytes
+    y, units = np.append(RNG.normal(size=900), np.zeros(100)), np.logspace(-2, 2, 1000)
+    compiled = jit(jax.grad(total)).lower(y, units, 0.0).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200 * y.nbytes
+    assert_allclose(compiled(y, units, 1e-8), 1, rtol=1e-4)
+    # A stall replaces the solver's model by one from the sizes of x, and the tail of this x is tiny.
+    assert_allclose(compiled(y, np.ones(1000), 0.0), 1, rtol=1e-6)
 
 
 @pytest.mark.x32

@@ -29,6 +29,7 @@ MODULES = [
 QUICK = {
     "compare_with_scipy.py": "rosenbrock_size=100",
     "preconditioning.py": "sides=[8]",
+    "learn_regularisation.py": "splits=1",
     "fine_tune_encoder.py": "tuned=1, sentences=8, evaluations=3, sweep=[(1e-3, 0.03)]",
     "physics_informed_network.py": "count=100, warm_up=20, evaluations=20, rates=[0.03], methods=['lbfgs']",
 }

@@ -82,7 +82,11 @@ def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any,
     if like.is_split:
         return update(flag, carry, *operands)
     update = jax.jit(update)  # One trace serves both wordings.
-    return by_platform(lambda flag, *rest: when(flag, update, *rest), update, flag, carry, *operands)
+
+    def branch(flag: jax.Array, carry: T, *operands: Any) -> T:
+        return when(flag, lambda mask, carry, bundle: update(mask, carry, *bundle.open()), carry, Bundle.of(operands))
+
+    return by_platform(branch, update, flag, carry, *operands)
 
 
 def rarely(flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
@@ -103,7 +107,7 @@ def rarely(flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
 
 @record
 class Bundle(Generic[T]):
-    """A pytree of scalars in one array.
+    """A pytree with all its scalars in one array.
 
     XLA gives each output a kernel of its own, which repeats the arithmetic that the outputs share. A bundle is one
     output, so it costs one kernel to compile and to launch: `python -m benchmarks.speed --sizes 100`.
@@ -112,18 +116,24 @@ class Bundle(Generic[T]):
     tree: Any = static()
     dtypes: tuple[np.dtype, ...] = static()
     array: jax.Array
+    others: list[jax.Array | None]  # the leaves, with None for each scalar
 
     @staticmethod
-    def of(scalars: T) -> "Bundle[T]":
-        leaves, tree = jax.tree.flatten(scalars)
-        cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in leaves]
+    def of(contents: T) -> "Bundle[T]":
+        leaves, tree = jax.tree.flatten(contents)
+        scalars, others = [leaf for leaf in leaves if not leaf.ndim], [leaf if leaf.ndim else None for leaf in leaves]
+        cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in scalars]
         cells += [lax.full_like(cells[0], 0)] * (-len(cells) % BUNDLE_WIDTH)
         cells = onto_mesh(cells, cells)  # Otherwise `vmap` along an explicit axis cannot join them.
         rows = [lax.concatenate(cells[i : i + BUNDLE_WIDTH], 1) for i in range(0, len(cells), BUNDLE_WIDTH)]
-        return Bundle(tree, tuple(leaf.dtype for leaf in leaves), lax.optimization_barrier(lax.concatenate(rows, 0)))
+        array = lax.optimization_barrier(lax.concatenate(rows, 0))
+        return Bundle(tree, tuple(leaf.dtype for leaf in scalars), array, others)
 
     def open(self) -> T:
-        return self.tree.unflatten(map(_from_cell, jnp.unstack(self.array.ravel()), self.dtypes))
+        corners = (divmod(i, BUNDLE_WIDTH) for i in range(len(self.dtypes)))  # Flattening would cost a kernel.
+        cells = (lax.reshape(lax.slice(self.array, (i, j), (i + 1, j + 1)), ()) for i, j in corners)
+        scalars = map(_from_cell, cells, self.dtypes)
+        return self.tree.unflatten(next(scalars) if leaf is None else leaf for leaf in self.others)
 
 
 def _is_stored_as_bits(dtype: np.dtype) -> bool:

@@ -1,7 +1,7 @@
 """Whole float32 solves at memory 5, from 1e6 to 1e8 unknowns: time, memory and what the devices exchange.
 
 The objective is a convex chain whose minimum is n, so that every sum is over n terms of one sign, and its answer is
-known. The call is `run` under `jit`, on its default stopping rule, over all the devices if there are several.
+known. The call is `run` under `jit`, to a gradient of 1e-3, over all the devices if there are several.
 
 ns/unknown     the whole solve, over its evaluations and n; compilation is left out
 error          the largest over the unknowns
@@ -33,7 +33,7 @@ def chain(x: jax.Array, answer: jax.Array) -> jax.Array:
 
 
 def solve(start: jax.Array, answer: jax.Array, iterations: int) -> jaxlbfgs.Result:
-    return jaxlbfgs.run(chain, start, (answer,), memory=MEMORY, max_iterations=iterations)
+    return jaxlbfgs.run(chain, start, (answer,), memory=MEMORY, gtol=1e-3, max_iterations=iterations)
 
 
 def peak_bytes() -> int:

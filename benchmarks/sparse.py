@@ -1,12 +1,13 @@
 """The sparse logistic regression of `examples/sparse_logistic.py`, against scikit-learn's lbfgs.
 
-scikit-learn runs on its defaults, on a CSR matrix that is ready. jaxlbfgs runs on its defaults
-until its loss is as low. Each time is that of one whole call, for jaxlbfgs with its compilation and the
-transfer of the data. Both losses are then computed again on the host, in float64.
+scikit-learn runs on its defaults, on a CSR matrix that is ready. jaxlbfgs runs until its loss is as low: on its
+defaults, and with the `scale` that the example takes from the features' counts. Each time is that of one whole call,
+with any compilation, counting and transfer of data. All losses are then computed again on the host, in float64.
 """
 
 import argparse
 import functools
+import itertools
 import time
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,14 @@ from sklearn.linear_model import LogisticRegression
 
 from benchmarks import timing
 from examples import sparse_logistic as example
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def ours(data: example.Data, target: float, table: int, dtype: str, scaled: bool) -> tuple:
+    """Under `jit`, XLA allocates its temporary vectors once. An eager solve does so after each pause."""
+    start = example.zeros(example.FIELDS, table, dtype)
+    result = example.fit(start, data, target=target, **({} if scaled else {"scale": None}))
+    return result.params["weights"], result.params["bias"], result.iterations
 
 
 def main() -> None:
@@ -48,14 +57,11 @@ def main() -> None:
             model = LogisticRegression(max_iter=options.iterations).fit(matrix, data.labels)
         return model.coef_, model.intercept_[0], model.n_iter_[0]
 
-    def ours(dtype: str) -> tuple:
-        result = example.fit(example.zeros(example.FIELDS, table, dtype), jax.device_put(data), target=peer["loss"])
-        return result.params["weights"], result.params["bias"], result.iterations
-
     rows = [peer := measure("scikit-learn", "float64", theirs)]
-    for dtype in options.dtypes:
+    for dtype, scaled in itertools.product(options.dtypes, (False, True)):
         timing.use_dtype(dtype)
-        row = measure("jaxlbfgs", dtype, functools.partial(ours, dtype))
+        name = "jaxlbfgs, scale" if scaled else "jaxlbfgs"
+        row = measure(name, dtype, functools.partial(ours, data, peer["loss"], table, dtype, scaled))
         as_low = row["loss"] <= peer["loss"] * (1 + 1e-6)
         rows.append(row | {timing.RATIO: peer["seconds"] / row["seconds"] if as_low else None})
     timing.report("sparse", rows, ["features", "cap", "dtype", "solver"])

@@ -60,8 +60,17 @@ def zeros(fields, table, dtype=None, sharding=None):
     return {"weights": jnp.zeros((fields, table), dtype, device=sharding), "bias": np.zeros((), dtype or np.float32)}
 
 
+@jax.jit
+def units(start, buckets):
+    """One over the square root of each weight's curvature at zero. Common and rare categories differ a thousandfold."""
+    counts = jax.grad(lambda params: margins(params, buckets).sum())(start)
+    return jax.tree.map(lambda count: jax.lax.rsqrt(count / 4 + 1), counts)
+
+
 def fit(start, data, penalty="l2", strength=1.0, **options):
     """`start` is `zeros(...)` or a saved state. `strength` is scikit-learn's 1 / C, and spares the bias."""
+    if not isinstance(start, jaxlbfgs.State):
+        options = {"scale": units(start, data.buckets)} | options
     if penalty == "l2":
         return jaxlbfgs.run(loss, start, (data, strength), **options)
     return jaxlbfgs.run(loss, start, (data, 0.0), l1={"weights": strength, "bias": 0.0}, **options)

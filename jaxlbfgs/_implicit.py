@@ -123,10 +123,13 @@ def _attach_jvp(code: Any, primals: tuple[Inputs, State, Outputs], tangents: Any
     def varies(tangent: Any) -> bool:
         return not isinstance(tangent, SymbolicZero) and _is_inexact(tangent)
 
+    def zeros(block: Any) -> Any:
+        return np.zeros(block.shape, block.dtype)
+
     def whole(tangent: Vector | None) -> Vector | None:
         if tangent is None or not any(map(varies, tangent.blocks)):
             return None
-        return each(lambda block: block if varies(block) else np.zeros(block.shape, block.dtype), tangent)
+        return each(lambda block: block if varies(block) else zeros(block), tangent)
 
     data, box, start = tangents[0]
     change = Inputs(tuple(d if varies(d) else None for d in data), Box(*map(whole, box)), whole(start))  # type: ignore[arg-type]

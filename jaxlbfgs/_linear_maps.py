@@ -40,7 +40,7 @@ def _tie(tree: PyTree) -> PyTree:
 
 def solve_symmetric(matrix: Map, b: PyTree, solve: Map, transposed: Map | None = None) -> PyTree:
     """`solve(b)`, or `transposed` in reverse mode. Higher derivatives are those of the inverse of `matrix`."""
-    solves = (lambda _, b: solve(b)), transposed and (lambda _, b: transposed(b))
+    solves: Any = (lambda _, b: solve(b)), transposed and (lambda _, b: transposed(b))
     return _tie(lax.custom_linear_solve(lambda v: _tie(matrix(v)), _tie(b), *solves, symmetric=True))
 
 
@@ -88,7 +88,7 @@ def push(function: Map, primal: PyTree, tangent: PyTree, backward: Callable[[], 
     if no_forward is None and no_reverse is None:
         return forward(tangent)
     if no_reverse is None:
-        pull = reverse
+        pull: Map = reverse
     elif backward is not None:
         pull = backward()
     elif no_forward is None:
@@ -113,7 +113,7 @@ def _transpose(linear: Map, inputs: PyTree, outputs: PyTree) -> Map:
     like = layout.pack(leaves)
 
     def by_columns(cotangent: PyTree) -> PyTree:
-        def entry(index: jax.Array) -> jax.Array:
+        def entry(index: jax.Array) -> Any:
             unit = like + like.unravel(jax.nn.one_hot(index, layout.size, dtype=like.dtype))
             terms = jax.tree.map(jnp.multiply, linear(layout.merge(layout.unpack(unit), carried)), cotangent)
             return sum(term.sum().real.astype(like.dtype) for term in jax.tree.leaves(terms))

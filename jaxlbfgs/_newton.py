@@ -5,7 +5,7 @@ A singular H is no obstacle as long as b lies in its range.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,13 +66,18 @@ def curvature_model(state: State, walled: Vector | None) -> Product:
     problem, given = state.problem, preconditioner(state.problem)
     if problem.memory is not None and problem.layout.size > MOST_PER_PAIR * problem.memory:
         return lambda v: zero_where(walled, diagonal.apply(state.model.D.astype(v.dtype), v, given))
-    if (linear := given) is not None:
-        linear = jax.custom_jvp(given)  # The user's function is linear, whether or not JAX can differentiate it.
-        linear.defjvp(lambda primals, tangents: (given(*primals), given(*tangents)))
+    linear = None if given is None else _declared_linear(given)
     like = state.model.D
     # Linearising does once, here, all the work that does not depend on `v`.
     apply = jax.linearize(lambda v: state.model.apply(v, linear), like.full(1))[1]
     return lambda v: zero_where(walled, apply(v.astype(like.dtype)).astype(v.dtype))
+
+
+def _declared_linear(function: Product) -> Product:
+    """The user's preconditioner is linear, whether or not JAX can differentiate it."""
+    linear = jax.custom_jvp(function)
+    linear.defjvp(lambda primals, tangents: (function(*primals), function(*tangents)))
+    return linear
 
 
 class _Iterate(NamedTuple):
@@ -84,7 +89,7 @@ class _Iterate(NamedTuple):
     plain: jax.Array  # whether the direction is without M
     unfit: jax.Array  # whether M has been dropped for good, because it was not positive definite
     broken: jax.Array
-    count: jax.Array
+    steps: jax.Array
 
 
 def conjugate_gradients(
@@ -96,7 +101,7 @@ def conjugate_gradients(
     and dropped in turn each time that their number has doubled.
     """
 
-    def precondition(r: Vector, unfit: jax.Array, count: jax.Array) -> tuple[Vector, *tuple[jax.Array, ...]]:
+    def precondition(r: Vector, unfit: jax.Array, count: jax.Array) -> tuple[Any, ...]:
         z = model(r)
         rMr, rr = sums(r * z, r * r)
         unfit |= ~((rMr > 0) & (rMr < jnp.inf))
@@ -109,14 +114,14 @@ def conjugate_gradients(
         broken = ~((curvature > 0) & (curvature < jnp.inf))
         step = jnp.where(broken, 0, now.rz / curvature)
         r = now.r - Hp * step
-        z, rMr, rr, plain, unfit = precondition(r, now.unfit, now.count + 1)
+        z, rMr, rr, plain, unfit = precondition(r, now.unfit, now.steps + 1)
         rz = jnp.where(plain, rr, rMr)
         p = z + now.p * jnp.where(plain == now.plain, rz / now.rz, 0)
         progress = jnp.maximum(rr / bb, jnp.where(unfit, 0, rMr / bMb))
-        return _Iterate(now.u + now.p * step, r, p, rz, progress, plain, unfit, broken, now.count + 1)
+        return _Iterate(now.u + now.p * step, r, p, rz, progress, plain, unfit, broken, now.steps + 1)
 
     def active(now: _Iterate) -> jax.Array:
-        return (now.progress > tolerance**2) & ~now.broken & (now.count < limit)
+        return (now.progress > tolerance**2) & ~now.broken & (now.steps < limit)
 
     z, bMb, bb, plain, unfit = precondition(b, jnp.bool_(False), jnp.int32(0))
     bz, progress = jnp.where(plain, bb, bMb), jnp.where(bb == 0, bb, bb / bb)

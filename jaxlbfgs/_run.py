@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxlbfgs._batch import advance
 from jaxlbfgs._eager import solve_eagerly
 from jaxlbfgs._implicit import differentiable, refuse_derivatives
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._leaves import is_traced
-from jaxlbfgs._loop import advance
 from jaxlbfgs._monitor import UNWATCHED, Watching
 from jaxlbfgs._objective import cacheable, trace_objective
 from jaxlbfgs._options import UNLIMITED
@@ -111,7 +111,8 @@ def run(
 def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:
     """Run to the end, with the derivatives of a solution. `state` is consumed."""
     if is_shared(state, objective.data):
-        return _solve(*refuse_derivatives((objective, state), NO_SHARED_DERIVATIVE), watching)
+        objective, state = refuse_derivatives((objective, state), NO_SHARED_DERIVATIVE)
+        return _solve(objective, state, watching)
     return differentiable(functools.partial(_solve, watching=watching), objective, state)
 
 

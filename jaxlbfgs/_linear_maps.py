@@ -40,8 +40,9 @@ def _tie(tree: PyTree) -> PyTree:
 
 def solve_symmetric(matrix: Map, b: PyTree, solve: Map, transposed: Map | None = None) -> PyTree:
     """`solve(b)`, or `transposed` in reverse mode. Higher derivatives are those of the inverse of `matrix`."""
-    solves: Any = (lambda _, b: solve(b)), transposed and (lambda _, b: transposed(b))
-    return _tie(lax.custom_linear_solve(lambda v: _tie(matrix(v)), _tie(b), *solves, symmetric=True))
+    backward = None if transposed is None else lambda _, b: transposed(b)
+    forward, product = (lambda _, b: solve(b)), lambda v: _tie(matrix(v))
+    return _tie(lax.custom_linear_solve(product, _tie(b), forward, backward, symmetric=True))
 
 
 def relabel(tangent: PyTree, forward: Map, backward: Map | None = None) -> PyTree:

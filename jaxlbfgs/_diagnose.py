@@ -128,6 +128,11 @@ def _trace(fun: Callable[..., Any], result: Result, args: Any, has_aux: bool | N
     state, has_aux = result.state, result.aux is not None if has_aux is None else has_aux
     if gradient is None and callable(fun):
         outputs = []
-        traced(lambda *inputs: outputs.append(fun(*inputs)) or 0.0, state, args, False, "reverse")
+
+        def keep_output(*inputs: Any) -> float:
+            outputs.append(fun(*inputs))
+            return 0.0
+
+        traced(keep_output, state, args, False, "reverse")
         gradient = "given" if is_pair(outputs[0]) and (not has_aux or is_pair(outputs[0][0])) else None
     return traced(fun, state, args, has_aux, gradient or "reverse")

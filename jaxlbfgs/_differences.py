@@ -138,7 +138,7 @@ def _evidence(rungs: list[Rung], tolerance: float) -> Rung | None:
     def doubt(rung: Rung) -> float:
         return rung.truncation + (rung.rounding + noise + rung.bend_gap / MARGIN) / (2 * rung.step)
 
-    found = []
+    found = list[Rung]()
     for run in zip(rungs, rungs[1:], rungs[2:], strict=False):
         significant = all(abs(rung.gap) > max(MARGIN * doubt(rung), tolerance) for rung in run)
         if significant and all(abs(rung.gap - run[1].gap) < 0.15 * abs(run[1].gap) for rung in run):

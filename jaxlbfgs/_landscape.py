@@ -159,7 +159,7 @@ class Landscape:
         end = next((i for i, point in enumerate(points) if not abs(point.drop) <= level), 0)
         if end < 5:
             return []
-        flat, beyond, found = points[end - 2], points[end], []
+        flat, beyond, found = points[end - 2], points[end], list[Descent]()
         while len(found) < 16 and not beyond.drop > level:
             found += self.walk([(flat.x + beyond.x) / 2 - self.probe.here.x], 0)
             flat, beyond = (found[-1], beyond) if abs(found[-1].drop) <= level else (flat, found[-1])

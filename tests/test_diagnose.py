@@ -190,7 +190,7 @@ def test_precision(dtype, gtol):
 
 
 def test_a_constant_that_swamps_the_value():
-    diagnosis = examine(lambda x: 1e9 + rosenbrock(x), START, np.float32)
+    diagnosis = examine(lambda x: 1e9 + rosenbrock(x), START, np.float32, ftol=1e-6)
     assert diagnosis.verdicts == ("precision",), diagnosis
 
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlbfgs._batch import advance
 from jaxlbfgs._implicit import refuse_derivatives
 from jaxlbfgs._layout import PyTree, is_array, snapshot
 from jaxlbfgs._leaves import like_params
-from jaxlbfgs._loop import advance
 from jaxlbfgs._objective import cacheable, check_value, trace_objective
 from jaxlbfgs._options import UNLIMITED, Options
 from jaxlbfgs._program import Program, call_compiled, split

@@ -67,6 +67,14 @@ class Found:
     """The solve with the lowest value. Check `best.converged`, as after `run`."""
     all: Solves
     """`params`, `value`, `converged`, `status`, `iterations` and `evaluations` of every solve."""
+    _layout: Layout = static()
+    _starts: list[jax.Array]
+    _carried: list[jax.Array]
+
+    @property
+    def starts(self) -> PyTree:
+        """The starts, as given or as drawn."""
+        return self._layout.merge(self._starts, self._carried)
 
     def minima(self, by: str | None = None, rtol: float | None = None) -> Minima:
         """The distinct minima among the solves that converged, and how often each was hit.
@@ -97,3 +105,13 @@ class Found:
         rank = np.argsort(value[chosen], kind="stable")
         kept = jax.tree.map(lambda array: array[chosen[rank]], solves)
         return Minima(kept.params, kept.value, count[rank])
+
+    def __repr__(self) -> str:
+        if not isinstance(self.all.value, jax.Array) or is_traced(self.all) or self.all.value.ndim != 1:
+            return f"Found(best={self.best!r}, all={self.all!r})"
+        minima = self.minima()
+        count = f"{len(minima.value)} {'minimum' if len(minima.value) == 1 else 'minima'}"
+        lines = [f"{len(self.all.value)} starts, of which {minima.count.sum()} converged, to {count}"]
+        lines += [f"{value:.9g} from {hits}" for value, hits in zip(minima.value[:5], minima.count, strict=False)]
+        lines += ["..."] * (len(minima.value) > 5) + [f"best: {self.best.message}"]
+        return "Found(\n" + "".join(f"  {line}\n" for line in lines) + ")"

@@ -1,36 +1,59 @@
 """The loop: evaluate at the trial point, apply the transition, and repeat."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jaxlbfgs._control import Bundle, any_lane, this_lane
+from jaxlbfgs._control import Bundle, any_lane, count_lanes, this_lane
 from jaxlbfgs._objective import evaluate
 from jaxlbfgs._program import Program
-from jaxlbfgs._result import Result
-from jaxlbfgs._state import State
+from jaxlbfgs._state import Problem, State
 from jaxlbfgs._transition import digest, propose
 
 
-def advance(objective: Program, state: State, iterations: jax.Array, evaluations: jax.Array) -> Result:
-    """Go on until the solve ends, or pause once either of its counts reaches the given total."""
-    problem = state.problem
+class Task(NamedTuple):
+    """A solve, which goes on until it ends, or pauses once either of its counts reaches the given total."""
+
+    objective: Program
+    state: State
+    iterations: jax.Array
+    evaluations: jax.Array
+
+    def is_open(self, state: State) -> jax.Array:
+        now = state.scalars
+        return ~state.done & (now.iterations < self.iterations) & (now.evaluations < self.evaluations)
+
+
+def with_problem(state: State, problem: Problem | None) -> State:
+    """A loop carries states without their problem, which does not change."""
+    return replace(state, problem=problem)  # type: ignore[arg-type]
+
+
+def iterate(task: Task, patience: jax.Array | None = None, bundled: bool = True) -> State:
+    """The state that `task` leads to, without its problem.
+
+    Under `vmap`, all lanes pause early once those that have finished have sat out `patience` trips between them.
+    """
 
     def carried(state: State) -> Any:
-        return replace(state, problem=None, scalars=Bundle.of(state.scalars))  # type: ignore[arg-type]
+        return replace(with_problem(state, None), scalars=Bundle.of(state.scalars) if bundled else state.scalars)  # type: ignore[arg-type]
 
     def opened(carry: Any) -> State:
-        return replace(carry, problem=problem, scalars=carry.scalars.open())
+        return replace(carry, problem=task.state.problem, scalars=carry.scalars.open() if bundled else carry.scalars)
 
-    def active(state: State) -> jax.Array:
-        return ~state.done & (state.scalars.iterations < iterations) & (state.scalars.evaluations < evaluations)
+    def going(loop: tuple[Any, Any]) -> jax.Array:
+        is_open = any_lane(task.is_open(opened(loop[0])))
+        return is_open if patience is None else is_open & (loop[1] < patience)
 
-    def trip(carry: Any) -> Any:
-        state = opened(carry)
-        carry = carried(digest(state, *evaluate(objective, state.trial), this_lane(active(state))))
-        return replace(carry, trial=propose(opened(carry)).trial)
+    def trip(loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        state = opened(loop[0])
+        is_open = task.is_open(state)
+        carry = carried(digest(state, *evaluate(task.objective, state.trial), this_lane(is_open)))
+        idle = None if patience is None else loop[1] + count_lanes((~is_open).astype(jnp.int32))
+        return replace(carry, trial=propose(opened(carry)).trial), idle
 
-    end = lax.while_loop(lambda carry: any_lane(active(opened(carry))), trip, carried(state))
-    return Result.of(opened(end), objective.output_shapes().value.dtype)
+    idle = None if patience is None else jnp.zeros_like(patience)
+    return with_problem(opened(lax.while_loop(going, trip, (carried(task.state), idle))[0]), None)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlbfgs._batch import advance
 from jaxlbfgs._layout import is_array
 from jaxlbfgs._leaves import is_traced
-from jaxlbfgs._loop import advance
 from jaxlbfgs._options import UNLIMITED
 from jaxlbfgs._program import Program
 from jaxlbfgs._progress import Bar

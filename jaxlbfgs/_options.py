@@ -61,8 +61,8 @@ class Request:
 
 
 def default_memory(size: int) -> int:
-    """More pairs save evaluations on small problems, where they also cost little."""
-    return min(max(30_000 // size, 10), 30)
+    """More pairs save evaluations on middle-sized problems. On small ones, the loops over them dominate the time."""
+    return 12 if size <= 200 else min(max(30_000 // size, 10), 30)
 
 
 def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Options]) -> Request:
@@ -81,7 +81,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
         method=method,
         memory=memory,
         line_search=line_search,
-        trace=_size("trace", options.get("trace", 0), 0, MOST_TRACE),
+        trace=read_size("trace", options.get("trace", 0), 0, MOST_TRACE),
         bounds=None if bounds is None else read_bounds(bounds, layout),
         l1=None if l1 is None else _l1(l1, layout),
         scale=None if scale is None else _scale(scale, layout),
@@ -90,7 +90,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
     )
 
 
-def _size(name: str, value: Any, least: int, most: int) -> int:
+def read_size(name: str, value: Any, least: int, most: int) -> int:
     """An option that sets the shape of an array."""
     if is_traced(value):
         raise TypeError(f"{name} sets the size of an array, so it cannot be traced. Under jit, make it static.")
@@ -143,7 +143,7 @@ def _method(method: Any, memory: Any, layout: Layout, resumed: Problem | None) -
     if method not in (None, "lbfgs", "bfgs", "sr1"):
         raise ValueError(f'method must be "lbfgs", "bfgs" or "sr1", not {method!r}.')
     if memory is not None:
-        memory = _size("memory", memory, 1, MOST_MEMORY)
+        memory = read_size("memory", memory, 1, MOST_MEMORY)
         if method not in (None, "lbfgs"):
             raise ValueError(f'memory is the number of pairs that "lbfgs" keeps, but method is {method!r}.')
     if resumed is not None:

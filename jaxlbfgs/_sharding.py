@@ -55,7 +55,9 @@ def _explicit_axes(sharding: Any) -> Axes:
 def may_be_split(array: Any) -> bool:
     """Whether `array` is split along an explicit axis, or XLA is free to split it."""
     sharding = jax.typeof(array).sharding
-    axes = zip(sharding.mesh.axis_sizes, sharding.mesh.axis_types, strict=True)
+    # An argument of `jit` that only `in_shardings` splits has no mesh in its type.
+    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+    axes = zip(mesh.axis_sizes, mesh.axis_types, strict=True)
     return any(size > 1 and kind == AxisType.Auto for size, kind in axes) or bool(_explicit_axes(sharding))
 
 
@@ -84,6 +86,11 @@ def conform(array: jax.Array, sharding: Any, axes: Axes) -> jax.Array:
     if (_explicit_axes(current) or _explicit_axes(wanted)) and current != wanted:
         array = jax.sharding.reshard(array, NamedSharding(mesh_of(array) or wanted.mesh, wanted.spec))
     return vary(array, axes)
+
+
+def gathered(tree: Any) -> Any:
+    """`tree`, split along no explicit axis."""
+    return jax.tree.map(lambda array: conform(array, None, NO_AXES), tree)
 
 
 def conform_to(array: jax.Array, like: Any) -> jax.Array:

@@ -45,7 +45,7 @@ def start(params: PyTree, value_axes: Axes | None = None, /, **options: Unpack[O
         require_single(params, "params")
         return _resume(read_options(params.problem.layout, params.problem, **options), params)
     layout, leaves, carried = split_params(params, *roles_of_axes(params, options, value_axes))
-    return _begin(read_options(layout, None, **options), leaves, carried)
+    return begin(read_options(layout, None, **options), leaves, carried)
 
 
 def require_single(state: State, name: str) -> None:
@@ -84,7 +84,7 @@ def beside(objective: Program, state: State) -> State:
 
 
 @jax.jit
-def _begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
+def begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
     layout = request.layout
     box = _box(request, Box())
     x = box.clip(layout.pack(leaves))

@@ -18,12 +18,11 @@ import numpy as np
 from benchmarks import objectives, peers, timing
 
 SCIPY_STARTS = 16
-DENSE = 32
 
 
-def layouts(name: str, case: objectives.Instance, stop: peers.Stop, memory: int | None) -> dict[str, Callable]:
+def layouts(name: str, case: objectives.Instance, stop: peers.Stop) -> dict[str, Callable]:
     """Compiled calls that return the final points, one for each way to batch the solver."""
-    solve = peers.build(name, case.fun, memory if name == peers.OURS else 10)
+    solve = peers.build(name, case.fun, None if name == peers.OURS else 10)
 
     def one(stop: peers.Stop, data: jax.Array, x0: Any) -> Any:
         return solve(x0, None, stop, (data,)).params
@@ -45,9 +44,7 @@ def measure(key: timing.Row, options: argparse.Namespace) -> list[timing.Row]:
     calls = {
         (name, way): call
         for name in options.solvers
-        for way, call in layouts(
-            name, case, peers.Stop(1000, gtol), options.memory if key["n"] > DENSE else None
-        ).items()
+        for way, call in layouts(name, case, peers.Stop(1000, gtol)).items()
     }
     if options.precompile:
         return []
@@ -69,7 +66,6 @@ def main() -> None:
     timing.add_choice(parser, "--objectives", objectives.OBJECTIVES)
     timing.add_sizes(parser, "--sizes", [2, 10, 40, 200])
     parser.add_argument("--starts", type=int, default=256)
-    parser.add_argument("--memory", type=int, help=f"for jaxlbfgs beyond {DENSE} unknowns, in place of its default")
     options = parser.parse_args()
     timing.configure(options.cache or options.precompile)
     rows = []

@@ -70,9 +70,9 @@ def lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
 def _stored(array: jax.Array) -> jax.Array:
     """`array`, which XLA will compute once and keep, rather than again in every kernel and element that reads it.
 
-    JAX 0.10 drops the barrier too early, but never repeats a division. This one is by 1, and LLVM removes it.
+    Before 0.12, JAX drops the barrier too early, but it never repeats a division. This one is by 1.
     """
-    if jnp.issubdtype(array.dtype, jnp.floating):
+    if jax.__version_info__ < (0, 12) and jnp.issubdtype(array.dtype, jnp.floating):
         array = array / lax.select(array < array, array, jnp.ones_like(array))
     return lax.optimization_barrier(array)
 

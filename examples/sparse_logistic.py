@@ -116,17 +116,19 @@ def compare_on_digits(table=32):
         value = loss(params, train, 1.0) if penalty == "l2" else loss(params, train, 0.0) + abs(weights).sum()
         accuracy = np.mean(np.sign(margins(params, test.buckets)) == test.labels)
         print(f"{penalty:>7}  {name:<24}{value:10.4f}{np.count_nonzero(weights):9}{accuracy:10.3f}")
+        return value
 
     print(f"penalty  {'solver':<24}{'loss':>10}{'nonzero':>9}{'accuracy':>10}")
     for penalty, line_search in (("l2", "wolfe"), ("l1", "armijo")):
         result = fit(zeros(len(buckets), table), train, penalty, line_search=line_search)
-        show(f"jaxlbfgs, {line_search}", result.params, penalty)
+        ours = show(f"jaxlbfgs, {line_search}", result.params, penalty)
         # Only liblinear and saga take L1. The first penalises the bias, though hardly so once it is scaled.
         solver = {"solver": "liblinear", "l1_ratio": 1, "intercept_scaling": 100} if penalty == "l1" else {}
         model = LogisticRegression(tol=1e-6, max_iter=10_000, random_state=0, **solver)
         model.fit(as_matrix(train.buckets, table), train.labels)
         params = {"weights": jnp.asarray(model.coef_.reshape(-1, table)), "bias": model.intercept_[0]}
-        show(f"scikit-learn, {model.solver}", params, penalty)
+        theirs = show(f"scikit-learn, {model.solver}", params, penalty)
+        assert result.converged and abs(ours / theirs - 1) < 1e-4
 
 
 def on_devices(rows, table, dtype=None):

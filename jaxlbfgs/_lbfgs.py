@@ -86,8 +86,8 @@ class Lbfgs:
 
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
         # Any head would do. But with a new one, XLA does not hold copies of rows in memory during a restart.
-        cleared = {name: jnp.where(condition, 0, getattr(self, name)) for name in ("head", "pairs", "R", "weights")}
-        return replace(self, D=select(condition, diagonal, self.D), **cleared)
+        head, pairs, R, weights = (jnp.where(condition, 0, a) for a in (self.head, self.pairs, self.R, self.weights))
+        return replace(self, head=head, pairs=pairs, D=select(condition, diagonal, self.D), R=R, weights=weights)
 
     def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
         stretched = replace(self, gain=self.gain * stretch)

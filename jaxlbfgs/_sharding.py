@@ -126,15 +126,14 @@ def onto_mesh(tree: Any, arrays: Iterable[Any]) -> Any:
     """
     if (mesh := next(filter(None, map(mesh_of, arrays)), None)) is None:
         return tree
-    leaves, structure = jax.tree.flatten(tree)
-    whole = NamedSharding(mesh, PartitionSpec())
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not isinstance(mesh, Mesh):
-        if not mesh.explicit_axes:
-            return tree
-        return structure.unflatten(leaf if mesh_of(leaf) else jax.sharding.reshard(leaf, whole) for leaf in leaves)
+    leaves, whole = jax.tree.leaves(tree), NamedSharding(mesh, PartitionSpec())
     strays = [leaf for leaf in leaves if not mesh_of(leaf)]
-    copies = iter(jax.jit(_same, out_shardings=whole)(strays))  # `device_put` would compare them across processes.
-    return structure.unflatten(leaf if mesh_of(leaf) else next(copies) for leaf in leaves)
+    if isinstance(mesh, Mesh) and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        strays = jax.jit(_same, out_shardings=whole)(strays)  # `device_put` would compare them across processes.
+    elif mesh.explicit_axes:
+        strays = [jax.sharding.reshard(leaf, whole) for leaf in strays]
+    placed = iter(strays)
+    return jax.tree.map(lambda leaf: leaf if mesh_of(leaf) else next(placed), tree)
 
 
 def _same(tree: Any) -> Any:

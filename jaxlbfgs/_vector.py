@@ -249,7 +249,8 @@ def _product_in_parts(rows: jax.Array, block: jax.Array) -> jax.Array:
     count, rest = divmod(block.size, PART)
 
     def part(index: jax.Array) -> jax.Array:
-        return _product(*(lax.dynamic_slice_in_dim(a, index * PART, PART, a.ndim - 1) for a in (rows, block)), None)
+        a, b = (lax.dynamic_slice_in_dim(whole, index * PART, PART, whole.ndim - 1) for whole in (rows, block))
+        return _product(a, b, None)
 
     end = block.size - rest
     return lax.map(part, jnp.arange(count)).sum(0) + _product(rows[:, end:], block[end:], None)

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxlbfgs
 from jaxlbfgs import _layout
@@ -131,12 +130,17 @@ def test_batches(path):
     np.testing.assert_array_equal(jaxlbfgs.ask(lane(loaded, (1, 0))).first, starts[1, 0])
 
 
+def flax_state(seed):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind the newest JAX.
+    return nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)))
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda seed: Pair(np.full(2, seed + 0.5), np.zeros(3)),
         lambda seed: eqx.nn.MLP(2, 1, 2, 1, key=jax.random.key(seed)),
-        lambda seed: nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))),
+        flax_state,
     ],
     ids=["named tuple", "equinox", "nnx"],
 )

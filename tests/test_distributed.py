@@ -10,9 +10,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxlbfgs
 from examples import sparse_logistic as example
+
+# Orbax 0.12 uses a name that JAX 0.12 deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 
 ROWS, TABLE, KILLED_AT = 300, 32, 13
 

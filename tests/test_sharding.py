@@ -14,6 +14,9 @@ import jaxlbfgs
 from benchmarks.collectives import collectives, per_iteration
 from jaxlbfgs._vector import Vector, project, sums
 
+# Orbax 0.12 uses a name that JAX 0.12 deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 RNG = np.random.default_rng(0)
@@ -82,7 +85,9 @@ def test_sharded_parameters_with_bounds_and_l1(kind, memory, leaves):
         return jaxlbfgs.run(separable, start, (centres,), bounds=(-1, upper), l1=0.5, memory=memory)
 
     start = [jnp.zeros_like(centre) for centre in centres]
-    compiled = jax.jit(solve).lower(start, centres).compile()
+    with jax.set_mesh(mesh):  # Then `in_shardings` is enough, though it leaves no trace in the types.
+        given = [np.zeros(centre.shape) for centre in centres] if kind == AUTO else start
+        compiled = jax.jit(solve, in_shardings=([c.sharding for c in centres],) * 2).lower(given, centres).compile()
     assert_four_all_reduces(compiled, objective=1)
     result = compiled(start, centres)
     assert result.converged

@@ -5,12 +5,13 @@ when the problem is solved; no solver's own verdict is used. A CUTEst problem is
 inside the bounds, no higher than the start, whose projected gradient is at most 1e-5, within 2,000
 evaluations. A fit is solved at the first point inside the bounds that reaches its target, within 10,000.
 Asking for the same point twice running counts once. Optax and Optimistix take no bounds, so they run on the
-free problems only.
+free problems only, and our dense methods on those of up to 400 unknowns.
 
 Counts are kept in `benchmarks/results/evaluations/`. The peers' are reused unless `--rerun` names them.
 """
 
 import argparse
+import functools
 import itertools
 import json
 from collections.abc import Callable
@@ -26,8 +27,10 @@ import numpy as np
 import jaxlbfgs
 from benchmarks import cutest_problems, fits, peers, timing
 
-OUR_MEMORIES = {peers.OURS: None, f"{peers.OURS}-m10": 10}
-SOLVERS = [*OUR_MEMORIES, *peers.PEERS]
+DENSE = {f"{peers.OURS}-{method}": {"method": method} for method in ("bfgs", "sr1")}
+OUR_OPTIONS = {peers.OURS: {}, f"{peers.OURS}-m10": {"memory": 10}} | DENSE
+SOLVERS = [*OUR_OPTIONS, *peers.PEERS]
+DENSE_SIZE = 400
 HALVES = ["tuning", "held-out"]
 FOLDER = timing.RESULTS / "evaluations"
 GTOL = 1e-5
@@ -109,10 +112,10 @@ class Peer:
         jax.block_until_ready(self.solve(task.x0, task.bounds, peers.Stop(task.budget, 0.0, GAME_OVER)))
 
 
-def drive_ours(referee: Referee, memory: int | None) -> None:
+def drive_ours(referee: Referee, options: dict[str, Any]) -> None:
     task = referee.task
     limits = {"max_iterations": task.budget, "max_evaluations": 3 * task.budget}
-    state = jaxlbfgs.init(task.x0, bounds=task.bounds, memory=memory, gtol=0.0, **limits)
+    state = jaxlbfgs.init(task.x0, bounds=task.bounds, gtol=0.0, **limits, **options)
     while not (referee.finished or state.done):
         state = jaxlbfgs.tell(state, *referee(jaxlbfgs.ask(state)), donate=True)
 
@@ -131,7 +134,9 @@ def load(suites: list[str]) -> list[Task]:
 
 
 def takes(solver: str, task: Task) -> bool:
-    return task.bounds is None or solver in OUR_MEMORIES or solver in peers.TAKE_BOUNDS
+    if solver in DENSE:
+        return task.x0.size <= DENSE_SIZE
+    return task.bounds is None or solver in OUR_OPTIONS or solver in peers.TAKE_BOUNDS
 
 
 def count(tasks: list[Task], solvers: list[str], rerun: list[str]) -> Counts:
@@ -139,7 +144,7 @@ def count(tasks: list[Task], solvers: list[str], rerun: list[str]) -> Counts:
     paths = {solver: FOLDER / f"{solver}.json" for solver in solvers}
     counts = {solver: json.loads(path.read_text()) if path.exists() else {} for solver, path in paths.items()}
     drivers = {solver: Peer(solver) for solver in peers.PEERS}
-    drivers |= {solver: lambda referee, m=m: drive_ours(referee, m) for solver, m in OUR_MEMORIES.items()}
+    drivers |= {solver: functools.partial(drive_ours, options=options) for solver, options in OUR_OPTIONS.items()}
     for _, same_size in itertools.groupby(sorted(tasks, key=lambda t: t.x0.size), lambda t: t.x0.size):
         for task in same_size:
             due = [s for s in solvers if takes(s, task) and (s in rerun or task.name not in counts[s])]
@@ -158,10 +163,10 @@ def count(tasks: list[Task], solvers: list[str], rerun: list[str]) -> Counts:
 def summary(tasks: list[Task], counts: Counts) -> list[timing.Row]:
     """Failures, and evaluations over SciPy's on the problems that both solve."""
     rows = []
-    for group, half, solver in itertools.product(
-        ["CUTEst", "CUTEst free", "CUTEst bounded", "fits"], [*HALVES, "both"], counts
-    ):
-        chosen = [t for t in tasks if t.group.startswith(group) and half in (t.half, "both")]
+    sets = {g: [t for t in tasks if t.group.startswith(g)] for g in ("CUTEst", "CUTEst free", "CUTEst bounded", "fits")}
+    sets["CUTEst small"] = [task for task in sets["CUTEst"] if task.x0.size <= DENSE_SIZE]
+    for group, half, solver in itertools.product(sets, [*HALVES, "both"], counts):
+        chosen = [task for task in sets[group] if half in (task.half, "both")]
         if not chosen or not all(takes(solver, task) for task in chosen):
             continue
         pairs = [(counts[solver][task.name], counts["scipy"][task.name]) for task in chosen]
@@ -202,7 +207,7 @@ def main() -> None:
     timing.add_choice(parser, "--suites", ["cutest", "fits"])
     timing.add_choice(parser, "--halves", HALVES)
     timing.add_choice(parser, "--solvers", SOLVERS)
-    parser.add_argument("--rerun", nargs="*", choices=SOLVERS, default=list(OUR_MEMORIES))
+    parser.add_argument("--rerun", nargs="*", choices=SOLVERS, default=list(OUR_OPTIONS))
     parser.add_argument("--problems", nargs="+", help="only the problems of these names")
     parser.add_argument("--max-size", type=int, default=cutest_problems.MAX_SIZE)
     options = parser.parse_args()

@@ -12,11 +12,14 @@ given as shares of all the problems. The other tables are for float64:
 - cost: evaluations under the default rule over those under `gtol=1e-5`, where both report success;
 - invariance: the same solves with f, or the unit of the first unknown, multiplied by a constant;
 - NIST: correct digits of the worst parameter, against Newton's method from the end of the continuation.
+
+Each problem's rows are kept in `benchmarks/results/stopping.json`, from which `--resume` goes on.
 """
 
 import argparse
 import functools
 import itertools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import geometric_mean, median
@@ -69,7 +72,9 @@ def load(suites: list[str], dtype: str) -> dict[str, Task]:
             bounds = (p.lower, p.upper) if p.bounded else None
             tasks.append(Task(p.name, "CUTEst", p.half, p.value_and_grad, p.x0, bounds))
     if "fits" in suites:
-        for f in fits.load():
+        with jax.enable_x64(dtype == "float64"):  # JAX keeps the dtype to which it first converted the data.
+            loaded = fits.load()
+        for f in loaded:
             both, bounds = jax.jit(jax.value_and_grad(f.fun)), f.bounds and tuple(b.astype(dtype) for b in f.bounds)
             tasks.append(Task(f.name, "fits", HALVES[f.held_out], both, f.x0.astype(dtype), bounds))
     return {task.name: task for task in tasks}
@@ -149,7 +154,7 @@ def measure(name: str, tasks: dict[str, dict[str, Task]], options: argparse.Name
         if dtype != "float64":
             continue
         if "cost" in options.tables and row["converged"]:
-            _, plain = solve(task, options.budget, gtol=1e-5)
+            _, plain = solve(task, 2000, gtol=1e-5)
             rows[-1]["cost"] = row["evaluations"] / plain["evaluations"] if plain["converged"] else None
         if "nist" in options.tables and name.startswith(NIST):
             rows[-1]["digits"] = correct_digits(task, x)
@@ -193,11 +198,12 @@ def main() -> None:
     timing.add_choice(parser, "--dtypes", MATERIAL)
     timing.add_choice(parser, "--tables", ["verdicts", "cost", "nist", "invariance"])
     parser.add_argument("--problems", nargs="+", help="only the problems of these names")
+    parser.add_argument("--resume", action="store_true")
     add_number = functools.partial(parser.add_argument, type=int)
     add_number("--min-size", default=1)
-    add_number("--max-size", default=100, help="the suites go up to 10000")
-    add_number("--invariance-size", default=4, help="the largest problems to solve in other units")
-    add_number("--budget", default=5000, help="evaluations for each solve")
+    add_number("--max-size", default=cutest_problems.MAX_SIZE)
+    add_number("--invariance-size", default=10, help="the largest problems to solve in other units")
+    add_number("--budget", default=10_000, help="evaluations for each solve")
     options = parser.parse_args()
     timing.configure(cache=True)
     np.seterr(all="ignore")
@@ -210,7 +216,9 @@ def main() -> None:
         and options.min_size <= task.x0.size <= options.max_size
         and task.name in (options.problems or [task.name])
     ]
-    rows = []
+    path = timing.RESULTS / "stopping.json"
+    rows = json.loads(path.read_text()) if options.resume else []
+    chosen = [task for task in chosen if task.name not in {row["problem"] for row in rows}]
     for _, same_size in itertools.groupby(sorted(chosen, key=lambda t: t.x0.size), lambda t: t.x0.size):
         for task in same_size:
             found = measure(task.name, tasks, options)
@@ -221,6 +229,7 @@ def main() -> None:
                 flush=True,
             )
             rows += found
+            path.write_text(json.dumps(rows))
         jax.clear_caches()  # Hundreds of live programs would exhaust the process's memory mappings.
     summarise(rows)
 

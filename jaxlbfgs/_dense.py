@@ -2,7 +2,7 @@
 
 BFGS is held as H = V' D V + C, where V is the product of the factors (I - y s') so far and C is what the updates
 make of a zero matrix. So the initial matrix D can go on learning, and H is scaled anew at every pair along the
-directions that no pair has explored. It is what L-BFGS would give with unlimited memory.
+directions that no pair has explored. That much is L-BFGS with unlimited memory; C is also self-scaled.
 """
 
 from dataclasses import replace
@@ -53,7 +53,8 @@ class Bfgs:
             )
         )
         s, y = conjugation.apply(pair, self.s, self.y)
-        rescale, weight = self.gain / lesson.gain, jnp.where(pair.usable, pair.weight, 0)
+        rescale = self._growth(pair, precondition) * self.gain / lesson.gain
+        weight = jnp.where(pair.usable, pair.weight, 0)
         Cy = _times(self.C, y) * rescale
         u = s * ((weight / lesson.gain + y.dot(Cy)) / 2) - Cy
         return replace(
@@ -67,6 +68,14 @@ class Bfgs:
             D=lesson.teach(self.D, pair, precondition),
             gain=lesson.gain,
         )
+
+    def _growth(self, pair: Pair, precondition: Preconditioner) -> jax.Array:
+        """The self-scaling factor for C (Oren and Luenberger, 1974). BFGS soon corrects an H that is too large, but
+        not one that is too small, so it only scales up. Its square root measured better than the factor itself."""
+        Vy = _times(self.V, pair.y)
+        yHy = (Vy * diagonal.apply(self.D, Vy, precondition) + pair.y * _times(self.C, pair.y)).sum()
+        factor = pair.weight / self.gain * pair.sy / yHy
+        return jnp.sqrt(jnp.where(pair.usable & (factor > 1) & (factor < jnp.inf), factor, 1))
 
     def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
         return select(condition, self.empty(diagonal), self)

@@ -16,6 +16,7 @@ from jaxlbfgs._vector import scalar, select
 MARGIN = 0.1  # Trials keep this fraction of a bracket from its ends, so that it always shrinks...
 FIRST_MARGIN = 0.01  # ...but a first step may be wrong by orders of magnitude.
 LEAST_GROWTH = 2.0  # of the step, before the minimum is bracketed
+LONGEST = 1e30  # A step beyond this would soon overflow float32.
 BENT = 1e-3  # A path whose first-order change of f differs this much from a straight one's has met a wall.
 
 
@@ -53,7 +54,8 @@ class Trial(NamedTuple):
     slope: jax.Array
     predicted: jax.Array  # the first-order change of f from the base to the trial
     base: jax.Array  # phi(0)
-    slack: jax.Array  # how far above `base` a value still counts as equal within rounding
+    blur: jax.Array  # Values this close say nothing about the shape of phi.
+    slack: jax.Array  # how far above `base` a step may end: as much, unless that would pass the best value so far
     remaining: jax.Array  # how many more trials this search may take
     last: jax.Array  # whether this is the solve's last evaluation, whose gain must not be lost
 
@@ -72,8 +74,8 @@ def _decreases(search: Search, trial: Trial, rules: Rules) -> tuple[jax.Array, j
 
 
 def _is_settled(search: Search, trial: Trial) -> jax.Array:
-    """Whether the search ends here, for want of trials or because it has gone back to its best one."""
-    return (trial.remaining <= 0) | (search.step == search.low.step)
+    """Whether the search ends here, for want of trials or of room, or because it has gone back to its best one."""
+    return (trial.remaining <= 0) | (search.step > LONGEST) | (search.step == search.low.step)
 
 
 def accepts(search: Search, trial: Trial, rules: Rules) -> jax.Array:
@@ -82,7 +84,15 @@ def accepts(search: Search, trial: Trial, rules: Rules) -> jax.Array:
     # Past a wall the path has kinks, and need not have a flat point.
     bent = (trial.slope > 0) & (trial.predicted > (1 - BENT) * search.step * search.slope)
     best = (trial.value < trial.base) & (trial.last | (_is_settled(search, trial) & (trial.value <= search.low.value)))
-    return (decreased & flat) | (sufficient & (bent | (not rules.wolfe))) | best
+    passed = (decreased & flat) | (sufficient & (bent | (not rules.wolfe)))
+    return (passed & (trial.value <= search.low.value + trial.slack)) | best  # not on a plateau beyond a dip
+
+
+def unexplained(search: Search, trial: Trial) -> jax.Array:
+    """The change of phi, if the step is too short for its slopes to have caused it, and otherwise zero."""
+    change = jnp.abs(trial.value - trial.base)
+    explained = jnp.maximum(jnp.abs(trial.predicted), jnp.abs(trial.slope * search.step))
+    return jnp.where((search.trials > 0) & (change > 100 * explained), change, 0)  # A first trial may cross a hill.
 
 
 def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array]:
@@ -94,13 +104,18 @@ def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array
     )
     low, high = select(downhill, (sample, search.high), (search.low, sample))
 
+    # Far past the walls, every step gives much the same point. Go on from about where the path met them.
+    reached = trial.predicted / search.slope
+    clipped = (low.step == 0) & (reached > 0) & (reached < MARGIN * search.step)
+    high = high._replace(step=jnp.where(clipped, reached, high.step))
+
     # A search that must end returns to its best trial, whose gradient was not kept.
     narrow, bracketed = low.step > (1 - rules.narrow) * high.step, jnp.isfinite(high.step)
     retreat = (narrow | (trial.remaining == 1)) & bracketed & (low.value < trial.base)
     failed = _is_settled(search, trial) | (narrow & ~retreat)
 
     step = jnp.where(
-        bracketed, _interpolate(low, high, trial.slack, search.trials), _extrapolate(search.low, sample, rules)
+        bracketed, _interpolate(low, high, trial.blur, search.trials), _extrapolate(search.low, sample, rules)
     )
     return Search(jnp.where(retreat, low.step, step), search.slope, low, high, search.trials + 1), failed
 
@@ -120,20 +135,21 @@ def _extrapolate(before: Sample, trial: Sample, rules: Rules) -> jax.Array:
     return jnp.clip(secant, LEAST_GROWTH * trial.step, rules.most_growth * trial.step)
 
 
-def _interpolate(low: Sample, high: Sample, slack: jax.Array, trials: jax.Array) -> jax.Array:
+def _interpolate(low: Sample, high: Sample, blur: jax.Array, trials: jax.Array) -> jax.Array:
     width = high.step - low.step
     from_base = low.step == 0
 
     # Against a steep wall a cubic shrinks the step by a third at most. Fit slope * t + c * t^power instead.
     # Where the values differ by rounding alone, power = 2 uses only the slopes.
     power = (high.slope - low.slope) * width / (high.value - low.value - low.slope * width)
-    power = jnp.where(jnp.abs(high.value - low.value) <= slack, 2, power)
+    power = jnp.where(jnp.abs(high.value - low.value) <= blur, 2, power)
     # `pow` does not vectorise over a batch, and `log` is slow outside its domain: `python -m benchmarks.batches`.
     is_steep = (power >= 2) & (high.slope > 0)
     steep = jnp.exp(jnp.log(jnp.where(is_steep, low.slope / (low.slope - high.slope), 1)) / (power - 1))
     fraction = jnp.where(is_steep, steep, (_cubic(low, high) - low.step) / width)
     fraction = jnp.where(jnp.isfinite(fraction), fraction, 0.5)
-    fraction = jnp.clip(fraction, jnp.where(from_base, FIRST_MARGIN, MARGIN), 1 - MARGIN)
+    most = jnp.where(from_base & (trials > 1), 0.5, 1 - MARGIN)  # Noise in the values can make a cubic crawl.
+    fraction = jnp.clip(fraction, jnp.where(from_base, FIRST_MARGIN, MARGIN), most)
 
     # A non-finite trial says nothing about the distance to the domain's edge, so back off ever faster.
     blind = jnp.where(from_base, jnp.exp(math.log(MARGIN) * (1 + scalar(trials) / 2)), 0.5)

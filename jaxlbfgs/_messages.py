@@ -20,7 +20,7 @@ _REASONS = {
     Status.TARGET_REACHED: "Converged: the value reached target = {target:.6g}",
     Status.MAX_ITERATIONS: "Not converged: max_iterations was reached",
     Status.MAX_EVALUATIONS: "Not converged: max_evaluations was reached",
-    Status.PRECISION_LIMIT: "Not converged: {precision} precision allows no further progress",
+    Status.PRECISION_LIMIT: "Not converged: the precision of {precision} params or of fun allows no further progress",
     Status.LINE_SEARCH_FAILED: "Not converged: no step along the descent direction lowers the value",
     Status.NOT_FINITE: "Not converged: the value or the gradient at the start is NaN or infinite",
     Status.DIVERGED: "Not converged: the parameters grow without limit, so the objective seems to be unbounded "
@@ -52,9 +52,11 @@ def describe(state: State) -> str:
         return f"{now.status.size} solves: " + ", ".join(f"{n} {name}" for name, n in counts.most_common()) + "."
     status, layout = Status(int(now.status)), state.problem.layout
     precision = max(layout.block_dtypes, key=lambda dtype: float(jax.numpy.finfo(dtype).eps)).name
-    mends = ["rescale the problem"]
+    mends = ["rescale or precondition the problem"]
     if precision != "float64":
         mends.append("use float64 (jax_enable_x64)")
+    else:
+        mends.append("look for noise or lower precision inside fun")
     if not limits.default_rule:
         mends.append("loosen the tolerance")
     words = {name: float(getattr(limits, name) or 0) for name in ("gtol", "ftol", "target")}

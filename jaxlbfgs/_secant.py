@@ -36,6 +36,7 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     norm, gradient_norm = max_norms(r, box.projected_gradient(trial, r))
     unit = jnp.where(norm == 0, 1, norm)
     s_unit, y_unit = now.search.step * now.length, jnp.maximum(unit, now.unit)
+    s_unit = jnp.where(s_unit > 0, s_unit, 1)  # NaN, on resuming a solve whose start was not finite
     step = trial - state.x
     r, s = shrink(r, unit, D.dtype), shrink(step, s_unit, D.dtype)
     y = shrink(box.gradient_change(trial, step, g - state.g), y_unit, D.dtype)
@@ -50,10 +51,11 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     value = scalar(value) + box.penalty(trial)
 
     # The cubic through both values and slopes gives the curvature at the new point rather than the step's
-    # average (Biggs, 1971), unless rounding dominates the difference of the values.
+    # average (Biggs, 1971), unless noise dominates the difference of the values.
     curvature, decrease = s_unit * sy * y_unit, now.value - value
     correction = jnp.clip(4 + 6 * (decrease + predicted) / curvature, 1 / MOST_CORRECTION, MOST_CORRECTION)
-    correction = jnp.where(jnp.abs(decrease) > 10 * eps ** (2 / 3) * jnp.abs(value), correction, 1)
+    clear = jnp.abs(decrease) > 10 * (eps ** (2 / 3) * jnp.abs(value) + now.watch.noise)
+    correction = jnp.where(clear, correction, 1)
     weight = s_unit / (y_unit * correction)
     usable = (sy > 0) & (curvature >= LEAST_CURVATURE * jnp.abs(predicted)) & (jnp.minimum(sDs, yDy) > 0)
     usable &= (weight > 0) & jnp.isfinite(weight * sy / yDy + sDs + yDy)

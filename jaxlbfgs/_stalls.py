@@ -20,6 +20,7 @@ STRETCH = 1e6  # of a probe
 PATIENCE = 10  # Iterations without progress that make a stall. The first stall also waits a quarter of the solve.
 MATERIAL = 1e-8  # Under the default rule, a relative decrease that is smaller is no progress.
 CREEP = 1e-3  # Nor is this share of what the model expects: such steps are being cut short by a wall of NaN or a kink.
+MOST_NOISE = 1e-3  # A relative change of f that the slopes do not explain is noise up to this size, and then a jump.
 
 
 class Event(NamedTuple):
@@ -36,6 +37,7 @@ class Event(NamedTuple):
     has_curvature: jax.Array  # whether H rests on at least one pair
     condition: jax.Array  # a lower bound on the condition number, from the pair that it gave, or else 1
     bend: jax.Array  # for a trial that was rejected without curvature: its slope over that at the iterate
+    unexplained: jax.Array  # for a trial that was rejected: a change of f that its slopes cannot account for
     iterations: jax.Array
     evaluations: jax.Array
 
@@ -49,16 +51,21 @@ class Watch(NamedTuple):
     bend: jax.Array  # the largest since then: large at a smooth minimum, about 1 at a kink or with a wrong gradient
     promise: jax.Array  # the decrement at the first of these stalls, before a remedy changed it
     condition: jax.Array  # the largest so far
+    noise: jax.Array  # the largest seen in the values so far
 
     @staticmethod
     def start(value: jax.Array, gradient_norm: jax.Array) -> "Watch":
         zero, one = jnp.int32(0), scalar(1)
-        return Watch(value, value, gradient_norm, zero, zero, one, scalar(jnp.inf), one)
+        return Watch(value, value, gradient_norm, zero, zero, one, scalar(jnp.inf), one, scalar(0))
+
+    def blur(self, value: jax.Array, eps: float) -> jax.Array:
+        """How far values near this one may differ without meaning anything: by rounding in a long sum, or by noise."""
+        f = jnp.abs(value)
+        return min(1e3 * eps, eps ** (2 / 3)) * f + jnp.minimum(4 * self.noise, MOST_NOISE * f)
 
     def ceiling(self, value: jax.Array, eps: float) -> jax.Array:
-        """The highest value that a step from `value` may reach: the best within rounding, and at most the first."""
-        best = jnp.minimum(value, self.mark)
-        return jnp.minimum(best + min(1e3 * eps, eps ** (2 / 3)) * jnp.abs(best), self.first)
+        """The highest value that a step from `value` may reach: the best within the blur, and at most the first."""
+        return jnp.minimum(jnp.minimum(value, self.mark) + self.blur(value, eps), self.first)
 
     def size(self, value: jax.Array, eps: float) -> jax.Array:
         """What a change of f is compared with: |f|, or the decrease so far where a constant dominates f.
@@ -75,10 +82,10 @@ def observe(watch: Watch, event: Event, eps: float, default_rule: bool) -> tuple
     watch = select(event.opened, Watch.start(event.value, event.gradient_norm), watch)
 
     # Where the value is too coarse to show progress, or a tolerance asks for more, the gradient shows it.
-    rounding = eps * jnp.abs(event.value)
-    least = max(MATERIAL, eps) * watch.size(event.value, eps) if default_rule else 0
-    fell = watch.mark - event.value > jnp.maximum(jnp.maximum(least, rounding), CREEP * event.decrement)
-    flattened = (least <= rounding) & (2 * event.gradient_norm < watch.gradient_norm)
+    spacing, size = eps * jnp.abs(event.value), watch.size(event.value, eps)
+    least = max(MATERIAL, eps) * size if default_rule else 0
+    fell = watch.mark - event.value > jnp.maximum(jnp.maximum(least, spacing), CREEP * event.decrement)
+    flattened = (least <= spacing + watch.noise) & (2 * event.gradient_norm < watch.gradient_norm)
     progress = event.stepped & (fell | flattened)
 
     idle = jnp.where(progress, 0, watch.idle + event.stepped.astype(jnp.int32))
@@ -96,4 +103,5 @@ def observe(watch: Watch, event: Event, eps: float, default_rule: bool) -> tuple
         bend=bend,
         promise=jnp.where(stalled & (stalls == 0), promise, watch.promise),
         condition=jnp.fmax(watch.condition, event.condition),
+        noise=jnp.maximum(watch.noise, jnp.where(event.unexplained <= MOST_NOISE * size, event.unexplained, 0)),
     ), stalled

@@ -117,14 +117,15 @@ def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision
     eps, G, d, drop = precision.value, found.sensitivity, watch.promise, watch.first - event.value
     size, floor = _size(watch, event, found, d, eps), ROUNDINGS * precision.params * G
     insensitive = INSENSITIVE * watch.size(event.value, eps) >= G
-    smooth = (watch.stalls >= FINAL) & (watch.bend >= min(SMOOTH, 0.1 / precision.params))
+    sharp = (watch.stalls >= FINAL) & (watch.bend >= precision.params**-0.3)
+    smooth = sharp | (watch.bend >= SMOOTH)
 
     # A close fit has a G far above f from rounding alone, and so has a valley too narrow to follow. It also has
     # a G that is just rounding beside the decrease so far, which spares the restart and so keeps the model.
     rounded = (eps * drop <= 10 * G) & (eps**0.5 * drop >= G)
     explained = (eps * watch.condition <= 0.1) | (jnp.abs(event.value) <= floor)
     spent = d <= 10 * max(MATERIAL, eps) * size + floor + max(TIGHT, eps) * jnp.minimum(drop, 1)
-    minimum = (watch.stalls >= RESTARTED) & spent & (insensitive | (explained & (rounded | smooth)))
+    minimum = (watch.stalls >= RESTARTED) & spent & (insensitive | (explained & (rounded | sharp)))
     return minimum, (insensitive | smooth) & (d <= precision.params**0.5 * (G + jnp.maximum(size, drop)))
 
 

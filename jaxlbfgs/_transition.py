@@ -51,7 +51,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
     # Either the trial was x itself (at a start, on resuming or after a stall), or the line search judges it.
     rules, trial = _rules(state), _as_trial(state, seen, precision.value)
     searching = live & ~old.unverified & ~old.restarting
-    frozen = seen.unchanged & (seen.pair.sDs == 0)  # The step is too short to change x.
+    frozen = seen.unchanged & (seen.pair.sDs == 0) & (old.search.low.step == 0)  # The step is too short to change x.
     stepped = searching & ~frozen & line_search.accepts(old.search, trial, rules)
     opened = live & old.unverified & ~(seen.unchanged & (seen.gradient.unit == old.unit))
     probing = old.restarting & (old.watch.stalls == stalls.PROBED)
@@ -95,6 +95,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         has_curvature=at.model.pairs > 0,
         condition=jnp.where(usable, seen.pair.condition, 1),
         bend=jnp.where(rejected & seen.finite & (state.model.pairs == 0), -seen.slope / old.search.slope, 1),
+        unexplained=jnp.where(rejected, line_search.unexplained(old.search, trial), 0),
         iterations=now.iterations,
         evaluations=now.evaluations,
     )
@@ -131,6 +132,7 @@ def _as_trial(state: State, seen: Measurement, eps: float) -> line_search.Trial:
         slope=seen.slope,
         predicted=seen.predicted,
         base=now.value,
+        blur=now.watch.blur(now.value, eps),
         slack=jnp.maximum(now.watch.ceiling(now.value, eps) - now.value, 0),
         remaining=limits.max_line_search - now.search.trials - 1,
         last=now.evaluations + 1 >= limits.max_evaluations,

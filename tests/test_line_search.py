@@ -33,7 +33,8 @@ def search_along(phi, step, c1=1e-4, c2=0.9, wolfe=True, most=30):
         steps.append(float(search.step))
         value, slope = map(np.float64, phi(steps[-1]))
         value, remaining = np.where(np.isfinite(value), value, np.nan), np.int32(most - len(steps))
-        trial = line_search.Trial(value, slope, search.step * first_slope, base, np.float64(0), remaining, np.False_)
+        blur = np.float64(1e-13 * abs(value) if np.isfinite(value) else 0)
+        trial = line_search.Trial(value, slope, search.step * first_slope, base, blur, blur, remaining, np.False_)
         accepted, search, failed = advance(search, trial, rules)
         if accepted or failed:
             return steps, bool(accepted)

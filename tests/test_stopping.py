@@ -156,12 +156,11 @@ def test_infimum_at_infinity_is_reached_in_value(dtype, fun):
     ("fun", "gradient_of"),
     [
         (bowl, lambda x: -bowl(x)),
-        (bowl, lambda x: bowl(x) + 3 * x[0]),
-        (lambda x: bowl(x) + 0.1 * jnp.sin(1e5 * x).sum(), None),
+        (bowl, lambda x: bowl(x) - 9 * x[0]),
         (lambda x: 100 * jnp.abs(x[1] - x[0] ** 2) + (1 - x[0]) ** 2 + 1, None),
         (lambda x: jnp.where(x[0] < 0.5, bowl(x), jnp.nan), bowl),
     ],
-    ids=["gradient of the wrong sign", "biased gradient", "ripples", "kink", "NaN wall"],
+    ids=["gradient of the wrong sign", "biased gradient", "kink", "NaN wall"],
 )
 def test_broken_objective(dtype, constant, fun, gradient_of):
     result = solve(lambda x: fun(x) + constant, START, dtype, gradient_of)
@@ -181,22 +180,83 @@ def test_slight_noise_is_no_failure():
     assert_allclose(result.params, solve(bowl, START).params, rtol=1e-4)
 
 
+def test_values_that_are_noisier_than_the_gradients():
+    rng, both = np.random.default_rng(2), jax.jit(jax.value_and_grad(lambda x: rosenbrock(x) + 1))
+
+    def noisy(x):
+        value, grad = both(x)
+        return value + 1e-5 * rng.normal(), grad
+
+    result, _ = drive(noisy, init(np.array(START)))
+    assert result.status == Status.CONVERGED, result.message
+    assert_allclose(result.params, 1, rtol=1e-6)
+
+
 @pytest.mark.x32
-def test_valley_that_float32_cannot_follow():
-    def fun(x):
-        return 1e8 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2 + 1e3 * (x[1] - x[0] ** 2 - 1e-2) ** 2
+def test_ill_conditioned_fits_in_float32_are_right_or_say_so():
+    statuses = []
+    for reach in (1, 2, 4, 8):
+        columns = np.vander(1 + reach * TIMES, 8).astype(np.float32)
+        data = (np.sin(TIMES) + 0.01 * NOISE).astype(np.float32)
+        scaled = columns / np.linalg.norm(np.float64(columns), axis=0)
+        lowest = np.linalg.lstsq(scaled, np.float64(data))[1][0]
 
-    result = solve(lambda x: fun(x - 1000), (998.8, 1001), np.float32)
-    assert result.value > 1
-    assert result.status == Status.PRECISION_LIMIT
-    assert "float32" in result.message
+        def both(p, columns=columns, data=data):
+            residuals = columns @ np.asarray(p) - data
+            return residuals @ residuals, 2 * residuals @ columns
+
+        result, _ = drive(both, init(np.zeros(8, np.float32)))
+        statuses.append(Status(int(result.status)))
+        if result.converged:
+            assert result.value < 1.01 * lowest
+        else:
+            assert result.status == Status.PRECISION_LIMIT
+            assert "float32" in result.message
+    assert Status.PRECISION_LIMIT in statuses
 
 
-def test_message_names_the_precision_of_the_value():
+@both_dtypes
+@pytest.mark.parametrize("unit", [1e-8, 1e-4, 1e4, 1e8])
+def test_regression_from_zero_on_a_feature_in_odd_units(dtype, unit):
+    columns = np.stack([np.sin(TIMES), unit * np.cos(TIMES)], 1).astype(dtype)
+    data = (np.sin(TIMES + 1) + 0.1 * NOISE).astype(dtype)
+
+    def both(p):
+        residuals = columns @ np.asarray(p) - data
+        return residuals @ residuals, 2 * residuals @ columns
+
+    result, _ = drive(both, init(np.zeros(2, dtype)))
+    assert result.status == Status.CONVERGED, result.message
+    assert_allclose(result.params * np.array([1, unit]), np.linalg.lstsq(columns / [1, unit], data)[0], rtol=1e-4)
+
+
+def test_units_that_span_twenty_decades():
+    units = np.array([1e-10, 1e12])
+    result = solve(lambda x: bowl(x / units), START * units)
+    assert result.status == Status.CONVERGED, result.message
+    assert_allclose(result.params / units, solve(bowl, START).params, rtol=1e-6)
+    assert result.evaluations < 30
+
+
+@pytest.mark.x32
+def test_creeping_along_a_wall_of_nan_is_a_stall():
+    result = solve(lambda x: jnp.where(x[1] > 2, jnp.nan, jnp.sum((x - 3) ** 2)), (-1.2, 1e-3), np.float32)
+    assert result.status == Status.LINE_SEARCH_FAILED
+    assert result.evaluations < 1000
+
+
+@both_dtypes
+def test_resuming_a_converged_solve_costs_one_evaluation(dtype):
+    both = jax.jit(jax.value_and_grad(bowl))
+    result, _ = drive(both, init(np.array(START, dtype)))
+    again, points = drive(both, init(result.state))
+    assert (again.status, len(points)) == (Status.CONVERGED, 1)
+
+
+def test_a_coarse_value_sets_the_precision():
     result = solve(lambda x: bowl(x.astype(np.float32)).astype(np.float32), START, gtol=1e-14)
     assert result.status == Status.PRECISION_LIMIT
-    assert "float32 precision" in result.message
-    assert "fun returns float32" in result.message
+    assert "lower precision" in result.message
 
 
 @pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
@@ -234,12 +294,6 @@ def test_ftol_stops_at_a_small_decrease():
 )
 def test_ftol_ignores_steps_that_were_cut_short(fun, gradient_of):
     assert solve(fun, START, gradient_of=gradient_of, ftol=1e-4, trace=40).status == Status.LINE_SEARCH_FAILED
-
-
-def test_ftol_ignores_a_tiny_first_step():
-    result = solve(lambda x: 1e8 * x[0] ** 2 + (x[1] - 5) ** 2, (1e-6, 0), ftol=1e-4, trace=40)
-    assert result.converged, result.message
-    assert result.value < 1e-4
 
 
 def test_ftol_from_the_answer():

@@ -58,7 +58,11 @@ Reader = Callable[[Mapping[str, Any]], Arrays]  # all the entries: with these sh
 class LostPreconditioner:
     """Takes the place of the function, which a file cannot hold, until the user gives it again."""
 
-    def __call__(self, vector: Vector) -> NoReturn:
+    @property
+    def code(self) -> NoReturn:
+        self()
+
+    def __call__(self, *_: Vector) -> NoReturn:
         raise ValueError(
             "This state was saved from a solve with a preconditioner, which is not in the file. "
             "Give it again: run(fun, state, precondition=...), or init(state, precondition=...)."

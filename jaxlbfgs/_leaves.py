@@ -48,6 +48,14 @@ def _firmness(leaf: Any) -> int:
     return 1 if leaf.ndim == 0 and getattr(leaf, "weak_type", False) else 2
 
 
+def _foreign_numbers(leaf: Any) -> str | None:
+    """What `leaf` is, if it holds numbers that JAX cannot read. Carried along, they would silently stay unsolved."""
+    if is_array(leaf):
+        return "an array of dtype object" if leaf.dtype == object else None
+    is_number = isinstance(leaf, numbers.Number) and not isinstance(leaf, int)
+    return f"a {type(leaf).__name__}" if is_number or hasattr(leaf, "__array__") else None
+
+
 def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) -> tuple[Layout, list[Any], list[Any]]:
     """Return the layout, the leaves to optimise, and the arrays that are only carried along.
 
@@ -69,9 +77,9 @@ def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) 
             active.append(leaf)
         elif isinstance(leaf, jax.Array):
             carried[position] = leaf
-        elif hasattr(leaf, "__array__") and not is_array(leaf):
+        elif found := _foreign_numbers(leaf):
             path = Layout(tree, (), (), ()).path(position)
-            raise TypeError(f"params{path} is a {type(leaf).__name__}; convert it with np.asarray or jnp.asarray.")
+            raise TypeError(f"params{path} is {found}; convert it with np.asarray(..., dtype=float).")
         elif is_array(leaf) and leaf.dtype.kind in "biufc":
             carried[position] = snapshot(leaf)
         else:
@@ -80,7 +88,7 @@ def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) 
         found = ", ".join(sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in flat}))
         raise ValueError(
             f"params has nothing to optimise (its leaves: {found or 'none'}). "
-            "It needs at least one number, or one non-empty array of numbers."
+            "It needs a number or a non-empty array of numbers, in containers that are registered as pytrees."
         )
     return _layout(tree, tuple(leaves), tuple(constants), tuple(carried), across), active, list(carried.values())
 
@@ -127,7 +135,10 @@ def _as_numbers(value: Any, missing: float) -> Any:
         return jnp.asarray(parts) if is_traced(parts) else np.asarray(parts)
     if isinstance(value, numbers.Number) and not is_array(value):
         return value if isinstance(value, complex) else float(value)  # type: ignore[arg-type]
-    return value if isinstance(value, jax.Array) else snapshot(np.asarray(value))
+    if isinstance(value, jax.Array):
+        return value
+    value = np.asarray(value)
+    return value.astype(float) if value.dtype.kind in "iu" else snapshot(value)  # JAX may wrap an int64 to 32 bits.
 
 
 def _per_leaf(name: str, given: PyTree, layout: Layout, missing: float | None) -> list[Any]:

@@ -105,7 +105,7 @@ def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any
         )
         raise
     except (TypeError, AttributeError) as error:
-        if type(params) in (list, tuple) and all(jnp.ndim(leaf) == 0 for leaf in params if is_array(leaf)):
+        if type(params) in (list, tuple) and all(is_array(leaf) and not leaf.ndim for leaf in jax.tree.leaves(params)):
             raise TypeError(
                 f"fun failed on params, which is a {type(params).__name__} and reaches fun as one: {error}. "
                 "If fun expects an array, start from jnp.array(params)."

@@ -214,8 +214,15 @@ def _looks_like_pairs(bounds: Any, layout: Layout) -> bool:
 
 
 def read_bounds(bounds: Any, layout: Layout) -> tuple[list[Any] | None, list[Any] | None]:
+    if is_array(bounds) and np.shape(bounds) == (layout.size, 2):
+        raise ValueError(
+            f"bounds must be (lower, upper), but is an array of shape {np.shape(bounds)}. "
+            "If each row is the (min, max) of one unknown, pass bounds=tuple(bounds.T)."
+        )
+    if is_array(bounds) and np.shape(bounds)[:1] == (2,):
+        bounds = bounds[0], bounds[1]
     if isinstance(bounds, tuple | list) and _looks_like_pairs(bounds, layout):
-        lower, upper = (reprlib.repr(list(side)) for side in zip(*bounds, strict=True))
+        lower, upper = (reprlib.repr(list(side) if side[1:] else side[0]) for side in zip(*bounds, strict=True))
         raise ValueError(
             f"bounds must be (lower, upper), but looks like one (min, max) pair for each unknown. "
             f"If so, pass bounds=({lower}, {upper}). If not, pass a tuple of two arrays."

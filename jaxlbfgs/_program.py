@@ -6,6 +6,7 @@ structure of the remaining jaxpr is the key under which compiled solvers are kep
 """
 
 import functools
+import hashlib
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
@@ -47,20 +48,22 @@ class Code:
         return f"Code({len(self.jaxpr.eqns)} equations)"
 
 
-_known: weakref.WeakKeyDictionary[Jaxpr, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Jaxpr | ClosedJaxpr, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
 
 
 def _constant_key(constant: Any) -> Hashable:
-    """Small arrays count by value: a library such as Diffrax makes its tables anew on every trace."""
-    if np.size(constant) > SMALL_CONSTANT or is_key(constant) or isinstance(constant, jax.core.Tracer):
+    """NumPy arrays count by value, since they can be refilled. So do small ones, which Diffrax makes on every trace."""
+    is_large = isinstance(constant, jax.Array) and constant.size > SMALL_CONSTANT
+    if is_large or is_key(constant) or isinstance(constant, jax.core.Tracer):
         return id(constant)
-    return np.asarray(constant).tobytes()
+    return hashlib.sha256(np.asarray(constant).tobytes()).digest()
 
 
-def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
-    """A key for what `jaxpr` computes, and whether it holds custom derivative rules at any depth."""
-    if jaxpr in _known:
-        return _known[jaxpr]
+def _structure(closed: Jaxpr | ClosedJaxpr) -> tuple[Hashable, bool]:
+    """A key for what a jaxpr computes, and whether it holds custom derivative rules at any depth."""
+    if closed in _known:
+        return _known[closed]
+    jaxpr: Any = getattr(closed, "jaxpr", closed)
     has_rules = False
     numbers: dict[Any, int] = {}
 
@@ -77,9 +80,9 @@ def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
     def describe(value: Any) -> Hashable:
         nonlocal has_rules
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            structure, inner_rules = _structure(getattr(value, "jaxpr", value))
+            structure, inner_rules = _structure(value)
             has_rules |= inner_rules
-            return structure, tuple(map(_constant_key, getattr(value, "consts", ())))
+            return structure
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
         if isinstance(value, dict):
@@ -89,13 +92,13 @@ def _structure(jaxpr: Jaxpr) -> tuple[Hashable, bool]:
             return value.__code__, describe(inspect.getclosurevars(value).nonlocals)
         return Static(value)
 
-    parts = [define([*jaxpr.constvars, *jaxpr.invars])]
+    parts = [tuple(map(_constant_key, getattr(closed, "consts", ()))), define([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         has_rules |= not _RULES.isdisjoint(equation.params)
         settings = tuple((k, describe(v)) for k, v in equation.params.items() if k not in _UNUSED)
         parts.append((equation.primitive, settings, tuple(map(use, equation.invars)), define(equation.outvars)))
-    _known[jaxpr] = (tuple(parts), tuple(map(use, jaxpr.outvars))), has_rules
-    return _known[jaxpr]
+    _known[closed] = (tuple(parts), tuple(map(use, jaxpr.outvars))), has_rules
+    return _known[closed]
 
 
 @record

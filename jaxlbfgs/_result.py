@@ -14,7 +14,7 @@ from jaxlbfgs._record import record
 from jaxlbfgs._state import State, Trace
 from jaxlbfgs._status import is_converged
 from jaxlbfgs._transition import preconditioner
-from jaxlbfgs._vector import Vector
+from jaxlbfgs._vector import Vector, select
 
 
 @record
@@ -78,7 +78,8 @@ class Result:
         """The solver's approximation of the inverse Hessian, times `v`, a pytree like `params`.
 
         It is right only along the latest steps: a good preconditioner, but no source of error bars.
-        Variables that rest at a bound, or at zero under `l1`, have zero rows and columns.
+        Variables that rest at a bound, or at zero under `l1`, have zero rows and columns. Where no curvature is
+        known, as before the first step, it is the identity or the preconditioner.
         """
         if self.status.ndim:
             raise ValueError("This result holds a batch of solves. Call inverse_hessian under jax.vmap.")
@@ -106,7 +107,10 @@ def apply_inverse_hessian(state: State, v: Vector) -> Vector:
     size = v.max_abs()
     size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
     product = model.apply((v / size).astype(state.direction.dtype), preconditioner(state.problem))
-    return box.off_walls(state.x, product.astype(v.dtype) * (model.gain * size))
+    # Without a pair, the gain and the diagonal have arbitrary sizes.
+    product, known = product.astype(v.dtype), model.pairs > 0
+    initial = v if state.problem.precondition is None else product * size
+    return box.off_walls(state.x, select(known, product * (model.gain * size), initial))
 
 
 @jax.jit

@@ -64,6 +64,7 @@ def test_no_evaluation_is_outside_and_gtol_is_on_the_projected_gradient(seed):
         ((None, None), ([[-5, 5]], -5, 5)),
         ((0, None), ([[0, 5]], 0, 5)),
         ((None, 1), ([[-5, 1]], -5, 1)),
+        (np.array([0, 1]), ([[0, 1]], 0, 1)),
         ((2, 2), ([[2, 2]], 2, 2)),
         (({"w": None, "rest": 0}, {"w": 1, "rest": (None, 3)}), ([[-5, 1]], 0, 3)),
         (({"w": [-1, None], "rest": [None, 6]}, None), ([[-1, 5]], -5, 6)),
@@ -81,6 +82,16 @@ def test_wider_bounds_round_inward_and_equal_ones_to_nearest(dtype):
     x = np.asarray(ask(init(np.array([-9, 9, 9], dtype), bounds=(lower, upper))), float)
     assert x[0] >= 0.7 and x[1] <= 0.1
     assert_allclose(x, [0.7, 0.1, 0.1], rtol=float(jnp.finfo(dtype).eps))
+
+
+def test_an_array_holds_both_bounds_of_a_scalar():
+    assert ask(init(5.0, bounds=np.array([1.0, 2.0]))) == 2
+    assert_array_equal(jax.vmap(lambda row: ask(init(5.0, bounds=row)))(np.array([[1.0, 2], [6, 7]])), [2, 6])
+
+
+@pytest.mark.x32
+def test_integer_bounds_do_not_wrap_to_32_bits():
+    assert_array_equal(ask(init(np.ones(2), bounds=(None, np.array([2**40, 0])))), [1, 0])
 
 
 def test_bounds_on_the_real_leaves_beside_a_complex_one():

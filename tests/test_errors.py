@@ -1,6 +1,7 @@
 """Misuse raises at once, naming the argument and the leaf. What only shows under `jit` gets a status."""
 
 import re
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,7 @@ def raises(error, *phrases):
         ({"bounds": ("low", None)}, TypeError, ["bounds[0]", "'low'"]),
         ({"bounds": (1j, None)}, TypeError, ["bounds[0]", "complex"]),
         ({"bounds": [(0, 1)] * 4}, ValueError, ["(min, max)", "bounds=([0, 0, 0, 0], [1, 1, 1, 1])"]),
+        ({"bounds": np.ones((4, 2))}, ValueError, ["(min, max)", "tuple(bounds.T)"]),
         ({"l1": {"w": -1, "b": 0}}, ValueError, ["l1", "not negative", "params['w']"]),
         ({"l1": np.inf}, ValueError, ["l1", "finite"]),
         ({"scale": {"w": 1, "b": 0}}, ValueError, ["scale", "positive", "params['b']"]),
@@ -104,6 +106,22 @@ def test_nothing_to_optimise(params):
 def test_a_list_where_fun_expects_an_array():
     with raises(TypeError, "list", "jnp.array(params)"):
         run(rosenbrock, [-1.2, 1.0])
+
+
+def test_a_list_of_layers_is_not_blamed_for_a_fault_in_fun():
+    with raises(AttributeError, "weight"):
+        run(lambda layers: layers[0].weight, [(np.ones(2), np.ones(2))])
+
+
+def test_scipys_one_pair_for_a_scalar():
+    with raises(ValueError, "bounds=(0, 1)"):
+        init(0.5, bounds=[(0, 1)])
+
+
+@pytest.mark.parametrize("leaf", [np.array([1.0, 2.0], object), Fraction(1, 2)], ids=["object", "Fraction"])
+def test_numbers_that_jax_cannot_read_are_not_silently_carried(leaf):
+    with raises(TypeError, "params['a']", "dtype=float"):
+        init({"a": leaf, "b": 0.0})
 
 
 @pytest.mark.parametrize("options", [{"bounds": (0, None)}, {"l1": 1.0}])

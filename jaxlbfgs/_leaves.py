@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -116,12 +116,15 @@ def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: st
         yield from ((leaf.position, given) for leaf in leaves)
         return
     interchangeable = is_sequence and type(given) in (list, tuple) and len(parts) == len(targets)
-    if given_structure != structure and not interchangeable:
+    keyed = jax.tree_util.tree_leaves_with_path(wanted, is_leaf=lambda child: child is not wanted)
+    names = [getattr(key[0], "key", None) for key, _ in keyed]
+    if isinstance(wanted, Mapping) and type(given) is dict and given.keys() == set(names):
+        parts = [given[key] for key in names]  # A plain dict for a Flax state, or for an OrderedDict.
+    elif given_structure != structure and not interchangeable:
         raise ValueError(
             f"{name}{path} does not match params{path}: found {given_structure}, expected {structure}. "
             "Give it the structure of params."
         )
-    keyed = jax.tree_util.tree_leaves_with_path(wanted, is_leaf=lambda child: child is not wanted)
     for part, (key, target) in zip(parts, keyed, strict=True):
         yield from _distribute(name, part, target, prefix, path + jax.tree_util.keystr(key))
 

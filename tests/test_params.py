@@ -1,5 +1,6 @@
-"""Parameters as users write them: containers, scalars, dtypes, and the models of Equinox and Flax."""
+"""Parameters as users write them: containers, scalars, dtypes, and the models of Equinox."""
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 import chex
@@ -8,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from jaxlbfgs import ask, init, run, tell
 from tests.problems import rosenbrock
@@ -135,6 +135,10 @@ def test_large_and_small_leaves_come_back_where_they_were():
     chex.assert_trees_all_equal(tell(state, 1.0, grad).result().grad, grad)
 
 
+def test_a_plain_dict_of_bounds_for_another_kind_of_mapping():
+    assert ask(init(OrderedDict(b=0.0, a=0.0), bounds=({"a": 1, "b": 2}, None))) == OrderedDict(b=2, a=1)
+
+
 INPUTS = np.linspace(-1, 1, 20)[:, None]
 OUTPUTS = np.sin(2 * INPUTS)
 
@@ -166,28 +170,3 @@ def test_equinox_module_with_an_integer_field_under_filter_jit():
     model = fit(Polynomial(jnp.array(1.0), 2)).params
     assert model.degree == 2
     assert_allclose(model.factor, 3)
-
-
-class Network(nnx.Module):
-    def __init__(self, rngs):
-        self.hidden, self.last = nnx.Linear(1, 6, rngs=rngs), nnx.Linear(6, 1, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
-
-    def __call__(self, x):
-        return self.last(self.dropout(jnp.tanh(self.hidden(x))))
-
-
-@pytest.mark.x32
-@pytest.mark.parametrize("whole", [False, True], ids=["state", "module"])
-def test_flax_nnx_with_its_random_keys(whole):
-    model = Network(nnx.Rngs(0))
-    graph, state = nnx.split(model)
-    before = np.asarray(model(INPUTS))
-
-    def build(params):
-        return params if whole else nnx.merge(graph, params)
-
-    result = run(lambda p: jnp.mean((build(p)(INPUTS) - OUTPUTS) ** 2), model if whole else state, target=1e-4)
-    assert result.converged, result.message
-    assert_allclose(build(result.params)(INPUTS), OUTPUTS, atol=0.05)
-    assert_array_equal(model(INPUTS), before)

@@ -33,7 +33,7 @@ class Static:
         self.value = value
         try:
             hash(value)
-            self.key: Hashable = (type(value), value)
+            self.key: Any = (type(value), value)
         except TypeError:
             self.key = id(value)
 

@@ -1,5 +1,6 @@
 """Turn the user's `fun` into a program from a vector to its value and gradient."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -52,7 +53,8 @@ def _pair(output: Any, expected: str, cause: str) -> tuple[Any, Any]:
     return output[0], output[1]
 
 
-class _OnVector(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _OnVector:
     """`fun` as a function of a vector, which checks what it returns."""
 
     fun: Callable[..., Any]
@@ -61,7 +63,7 @@ class _OnVector(NamedTuple):
     gradient: str
 
     def __call__(self, x: Vector, carried: list[Any], args: tuple[Any, ...]) -> Evaluation | Undifferentiated:
-        fun, layout, has_aux, gradient = self
+        fun, layout, has_aux, gradient = self.fun, self.layout, self.has_aux, self.gradient
         output = _call(fun, layout.merge(layout.unpack(x), carried), args)
         if gradient == "given":
             expected = "((value, aux), grad)" if has_aux else "(value, grad)"

@@ -44,7 +44,8 @@ class Result:
         read = _read
         for _ in range(jnp.ndim(state.scalars.status)):
             read = jax.vmap(read, in_axes=(0, None))
-        return cls(*read(state, value_dtype), state)
+        params, grad, value, converged, status, iterations, evaluations = read(state, value_dtype)
+        return cls(params, grad, value, converged, status, iterations, evaluations, state)
 
     @property
     def params(self) -> PyTree:

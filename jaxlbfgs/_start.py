@@ -137,7 +137,7 @@ def _resume(request: Request, state: State) -> State:
     """The objective may have changed, so x is evaluated again. If nothing has, the solve goes on bit for bit."""
     problem, now = state.problem, state.scalars
     box = _box(request, problem.box)
-    same_box = jnp.bool_(jax.tree.structure(box) == jax.tree.structure(problem.box))
+    same_box = jnp.bool_([part is None for part in box] == [part is None for part in problem.box])
     for new, old in zip(jax.tree.leaves(box), jax.tree.leaves(problem.box), strict=False):
         same_box &= new.shape == old.shape and (new == old).all()
 

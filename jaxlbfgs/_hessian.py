@@ -1,17 +1,18 @@
 """Products with the objective's true Hessian, and a way to compile code that takes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxlbfgs._first_step import FEW
 from jaxlbfgs._layout import PyTree
 from jaxlbfgs._objective import evaluate
 from jaxlbfgs._program import Program, call_compiled, trace
-from jaxlbfgs._state import Problem
+from jaxlbfgs._state import Problem, State
 from jaxlbfgs._vector import Vector, each, scalar
 
 Product = Callable[[Vector], Vector]
@@ -30,12 +31,21 @@ def obstacle(function: Callable[..., Any], *args: PyTree) -> Exception | None:
     return TypeError("A custom_vjp function has no forward-mode derivative.") if _pushes_custom_vjp(jaxpr) else None
 
 
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
 def _pushes_custom_vjp(jaxpr: Jaxpr) -> bool:
     """JAX traces a tangent through a `custom_vjp` without complaint, and fails only on compiling it."""
-    return any(
-        equation.primitive.name == "custom_lin" or any(map(_pushes_custom_vjp, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    return any(equation.primitive.name == "custom_lin" for equation in equations(jaxpr))
+
+
+def takes_complex_abs(objective: Program) -> bool:
+    taken = (equation.invars[0] for equation in equations(objective.code.jaxpr) if equation.primitive.name == "abs")
+    return any(atom.aval.dtype.kind == "c" for atom in taken)
 
 
 def _forward(objective: Program, x: Vector) -> Product:
@@ -55,23 +65,41 @@ def hessian_mode(objective: Program, like: Vector) -> Callable[[Program, Vector]
     return _reverse if obstacle(lambda x: _reverse(objective, x)(x), like) is None else reason
 
 
-def difference_steps(x: Vector, problem: Problem) -> Vector:
+def is_guessed(state: State) -> jax.Array:
+    """After a late stall the solver has swapped its model for a guess from the sizes of x."""
+    return state.model.pairs < state.scalars.iterations // 2
+
+
+def _units(state: State) -> Vector:
+    """The unknowns' units, up to a factor: `scale`, or else the model's. A guess is believed only for a few."""
+    if state.problem.scaled:
+        return state.problem.typical
+    doubtful = is_guessed(state) & (state.problem.layout.size > FEW)
+    return each(lambda D: jnp.where(doubtful, 1, jnp.sqrt(D)), state.model.D.astype(state.x.dtype))
+
+
+def difference_steps(x: Vector, problem: Problem, units: Vector | None = None) -> Vector:
     """How far each unknown may move in a difference: eps^(1/3) of its size, and a quarter of the way to a bound.
 
-    No unknown counts as smaller than eps^(1/6) of the largest.
+    No unknown counts as smaller than eps^(1/6) of the largest, unless `units` show that it is small by nature.
     """
     eps, box = problem.layout.eps, problem.box
-    largest = jnp.maximum(x.max_abs(), eps ** (1 / 6) * problem.typical.max_abs())
-    least = (eps ** (1 / 6) * jnp.where(largest > 0, largest, 1)).astype(x.dtype)
-    span = each(lambda block: jnp.maximum(abs(block), least), x) * eps ** (1 / 3)
+    sizes = each(jnp.maximum, abs(x), problem.typical * eps ** (1 / 6))
+
+    def floor(units: Vector) -> Vector:
+        largest = (sizes / units).max_abs()
+        return units * (eps ** (1 / 6) * jnp.where(largest > 0, largest, 1))
+
+    least = floor(x.full(1)) if units is None else each(jnp.fmin, floor(x.full(1)), floor(units))
+    span = each(jnp.maximum, abs(x), least) * eps ** (1 / 3)
     for bound in (box.lower, box.upper):
         span = span if bound is None else each(jnp.minimum, span, abs(x - bound) / 4)
     return span
 
 
-def by_differences(function: Callable[[Vector], PyTree], x: Vector, problem: Problem, stretch: float = 1) -> Any:
+def by_differences(function: Callable[[Vector], PyTree], x: Vector, state: State, stretch: float = 1) -> Any:
     """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds."""
-    span = difference_steps(x, problem)
+    span = difference_steps(x, state.problem, _units(state))
 
     def derivative(v: Vector) -> PyTree:
         reach = each(lambda v, span: jnp.where(v == 0, 0, v / span), v, span).max_abs()
@@ -86,16 +114,17 @@ class Hessian(NamedTuple):
     """The Hessian on the free variables. Where JAX cannot differentiate the gradient, differences stand in."""
 
     objective: Program
-    problem: Problem
+    state: State
     walled: Vector | None
     mode: Callable[[Program, Vector], Product] | Exception
+    nudge: Vector  # from a point to where its second derivatives are taken
 
     def at(self, x: Vector, stretch: float = 1) -> Product:
         """`v -> H v`. Another `stretch` gives differences an independent error."""
         if isinstance(self.mode, Exception):
-            product = by_differences(lambda x: evaluate(self.objective, x).g, x, self.problem, stretch)
+            product = by_differences(lambda x: evaluate(self.objective, x).g, x, self.state, stretch)
         else:
-            product = self.mode(self.objective, x)
+            product = self.mode(self.objective, x + self.nudge)
         return lambda v: zero_where(self.walled, product(zero_where(self.walled, v)))
 
 

@@ -193,7 +193,7 @@ class _Point:
         if self.w is not None and (walls := self.newton.walls) is not None:
             slope = evaluate(self.objective, self.x).g
             if self.l1 is not None:  # A bound at zero moves into the box.
-                inward = walls.below.astype(slope.dtype) - walls.above.astype(slope.dtype)
+                inward = walls.inward(slope.dtype)
                 slope += each(lambda sign, inward: jnp.where(sign == 0, inward, sign), self.sign, inward) * self.l1
             total += each(lambda a, b, slope: jnp.where(a | b, slope, 0), walls.below, walls.above, slope).dot(self.w)
         return total
@@ -202,10 +202,11 @@ class _Point:
         """The change of the free variables' gradient, if they stayed where they are."""
         force = self.x.full(0) if self.dl1 is None else self.sign * self.dl1
         if self.dt or self.w is not None:
-            primal = None if self.w is None else self.x, self.t
+            x = self.x + self.newton.hessian.nudge
+            primal = None if self.w is None else x, self.t
 
             def gradient(moved: tuple[Vector | None, dict[int, Any]]) -> Vector:
-                return evaluate(self._with(moved[1]), moved[0] or self.x).g
+                return evaluate(self._with(moved[1]), moved[0] or x).g
 
             force += push(gradient, primal, (self.w, self.dt), self._transposed_force)
         return zero_where(self.newton.walled, force)
@@ -225,7 +226,7 @@ class _Point:
 
         if not isinstance(self.newton.hessian.mode, Exception) and obstacle(exact, self.x) is None:
             return exact
-        return by_differences(slopes, self.x, self.newton.state.problem)
+        return by_differences(slopes, self.x, self.newton.state)
 
     def aux(self, dx: Vector, like: list[jax.Array]) -> list[jax.Array]:
         def aux(moved: tuple[Vector, dict[int, Any]]) -> list[jax.Array]:

@@ -10,9 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxlbfgs import _diagonal as diagonal
-from jaxlbfgs._hessian import Hessian, Product, hessian_mode, zero_where
+from jaxlbfgs._hessian import (
+    Hessian,
+    Product,
+    difference_steps,
+    hessian_mode,
+    is_guessed,
+    takes_complex_abs,
+    zero_where,
+)
 from jaxlbfgs._program import Program
 from jaxlbfgs._state import State
 from jaxlbfgs._status import Status
@@ -25,6 +34,8 @@ MOST_RESIDUAL = 1e-2  # when computed afresh, which rounding keeps above eps tim
 MOST_DRIFT = 0.1  # of a curvature, between x and a point just as good; more means that it is really zero
 NULL_SHARE = 1e-4  # of the largest entry of a null vector, below which an entry is the error of the solve
 MOST_PER_PAIR = 2  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
+FIRST_REVIEW = 1_000  # Iterations. From here on, each doubling of their number must halve the residual...
+LEAST_GAIN = 0.2  # ...or add this share to b . u, which in a slow but sound solve grows while the residual does not.
 
 
 class Solution(NamedTuple):
@@ -41,6 +52,9 @@ class Walls(NamedTuple):
     below: Vector
     above: Vector
     any: Vector
+
+    def inward(self, dtype: DTypeLike) -> Vector:
+        return self.below.astype(dtype) - self.above.astype(dtype)
 
 
 def find_walls(state: State) -> Walls | None:
@@ -80,6 +94,12 @@ def _declared_linear(function: Product) -> Product:
     return linear
 
 
+class _Record(NamedTuple):
+    least: jax.Array  # of `progress`
+    work: jax.Array  # b . u
+    steps: jax.Array
+
+
 class _Iterate(NamedTuple):
     u: Vector
     r: Vector  # b - H u
@@ -87,15 +107,17 @@ class _Iterate(NamedTuple):
     rz: jax.Array  # r . M r, or r . r while `plain`
     progress: jax.Array  # the square of the relative residual, in the worse of the two norms
     plain: jax.Array  # whether the direction is without M
-    unfit: jax.Array  # whether M has been dropped for good, because it was not positive definite
+    unfit: jax.Array  # whether M has been dropped for good, as not positive definite or for stagnating
     broken: jax.Array
-    steps: jax.Array
+    record: _Record  # so far
+    reviewed: _Record  # at the latest review
+    stagnant: jax.Array  # even without M
 
 
 def conjugate_gradients(
     product: Product, model: Product, b: Vector, tolerance: jax.Array, limit: int, spell: jax.Array
 ) -> _Iterate:
-    """Stops at the tolerance, at the limit, or before a direction of no positive curvature.
+    """Stops at the tolerance, at the limit, on stagnating, or before a direction of no positive curvature.
 
     A positive `spell` says that M may do harm. The first `spell` iterations then go without it, and it is taken up
     and dropped in turn each time that their number has doubled.
@@ -105,7 +127,7 @@ def conjugate_gradients(
         z = model(r)
         rMr, rr = sums(r * z, r * r)
         unfit |= ~((rMr > 0) & (rMr < jnp.inf))
-        plain = unfit | ((spell > 0) & (lax.clz(lax.div(count, spell)) & 1 == 0))
+        plain = unfit | ((spell > 0) & (lax.clz(lax.div(count, jnp.maximum(spell, 1))) & 1 == 0))
         return select(plain, r, z), rMr, rr, plain, unfit
 
     def iterate(now: _Iterate) -> _Iterate:
@@ -114,18 +136,25 @@ def conjugate_gradients(
         broken = ~((curvature > 0) & (curvature < jnp.inf))
         step = jnp.where(broken, 0, now.rz / curvature)
         r = now.r - Hp * step
-        z, rMr, rr, plain, unfit = precondition(r, now.unfit, now.steps + 1)
+        z, rMr, rr, plain, unfit = precondition(r, now.unfit, now.record.steps + 1)
         rz = jnp.where(plain, rr, rMr)
         p = z + now.p * jnp.where(plain == now.plain, rz / now.rz, 0)
         progress = jnp.maximum(rr / bb, jnp.where(unfit, 0, rMr / bMb))
-        return _Iterate(now.u + now.p * step, r, p, rz, progress, plain, unfit, broken, now.steps + 1)
+
+        old, mark = now.record, now.reviewed
+        new = _Record(jnp.fmin(old.least, progress), old.work + step * now.rz, old.steps + 1)
+        due = new.steps >= jnp.maximum(2 * mark.steps, jnp.maximum(FIRST_REVIEW, 2 * spell))
+        stagnant = due & (4 * new.least > mark.least) & (new.work <= (1 + LEAST_GAIN) * mark.work)
+        u, mark = now.u + now.p * step, select(due, new, mark)
+        return _Iterate(u, r, p, rz, progress, plain, unfit | stagnant, broken, new, mark, stagnant & unfit)
 
     def active(now: _Iterate) -> jax.Array:
-        return (now.progress > tolerance**2) & ~now.broken & (now.steps < limit)
+        return (now.progress > tolerance**2) & ~now.broken & ~now.stagnant & (now.record.steps < limit)
 
     z, bMb, bb, plain, unfit = precondition(b, jnp.bool_(False), jnp.int32(0))
     bz, progress = jnp.where(plain, bb, bMb), jnp.where(bb == 0, bb, bb / bb)
-    start = _Iterate(b * 0, b, z, bz, progress, plain, unfit, bb < 0, jnp.zeros_like(bb, jnp.int32))
+    record = _Record(progress, bb * 0, jnp.zeros_like(bb, jnp.int32))
+    start = _Iterate(b * 0, b, z, bz, progress, plain, unfit, bb < 0, record, record, bb < 0)
     return lax.while_loop(active, iterate, start)
 
 
@@ -139,12 +168,26 @@ class Newton:
         self.state, self.walls = state, find_walls(state)
         self.walled = None if self.walls is None else self.walls.any
         self.gradient = zero_where(self.walled, state.problem.box.reduce(state.x, state.g))  # with the L1 term
-        self.hessian = Hessian(objective, state.problem, self.walled, hessian_mode(objective, state.x))
+        self.hessian = Hessian(objective, state, self.walled, hessian_mode(objective, state.x), self._nudge(objective))
         self.eps = max(state.problem.layout.eps, float(jnp.finfo(objective.output_shapes().value.dtype).eps))
         self.tolerances = TOLERANCE_RANGE if like_x and not state.problem.limits.default_rule else (TOLERANCE,) * 2
-        # After a late stall the solver has swapped its model for a guess from the sizes of x.
-        self.guessed = state.model.pairs < state.scalars.iterations // 2
+        self.guessed = is_guessed(state)
         self.solve = jax.jit(self._solve)  # Traced once, however many callers it has.
+
+    def _nudge(self, objective: Program) -> Vector:
+        """A move of a few roundings, off the points where JAX's second derivatives are wrong.
+
+        An infinite slope at a bound gives NaN even times zero. The curvature of `abs(z) ** 2` comes out as zero
+        where a complex z is exactly zero, as the residuals of a perfect fit often are.
+        """
+        state, eps = self.state, self.state.problem.layout.eps
+        x, nudge = state.x, state.x.full(0)
+        if takes_complex_abs(objective):
+            nudge = zero_where(self.walled, _noise(x) * difference_steps(x, state.problem) * (30 * eps ** (2 / 3)))
+        if self.walls is not None:
+            hair = each(lambda x, g: jnp.where(jnp.isinf(g), jnp.maximum(eps * abs(x), eps**2), 0), x, state.g)
+            nudge += hair * self.walls.inward(x.dtype)
+        return nudge
 
     def descent(self, product: Product, model: Product) -> Vector:
         """The first step of conjugate gradients towards the Newton step, or zeros."""
@@ -189,9 +232,7 @@ class Newton:
         """
         x = self.state.x
         units = each(lambda D: jnp.where(self.guessed, 1, jnp.sqrt(D)), self.state.model.D.astype(x.dtype))
-        keys = jax.random.split(jax.random.key(0), len(x.blocks))
-        noise = Vector(jax.random.normal(key, b.shape, b.dtype) for key, b in zip(keys, x.blocks, strict=True))
-        noise = zero_where(self.walled, (x.full(0) + noise) * wanted)
+        noise = zero_where(self.walled, _noise(x) * wanted)
 
         def probe(b: Vector, _: None) -> tuple[Vector, Solution]:
             solution = solve(b)
@@ -203,6 +244,11 @@ class Newton:
         located &= largest > 100 * NULL_SHARE
         flat = each(lambda n: ~regular & ~(located & (n <= (NULL_SHARE * largest).astype(n.dtype))), null)
         return zero_where(self.walled, flat), regular | located
+
+
+def _noise(like: Vector) -> Vector:
+    pairs = zip(jax.random.split(jax.random.key(0), len(like.blocks)), like.blocks, strict=True)
+    return like.full(0) + Vector(jax.random.normal(key, block.shape, block.dtype) for key, block in pairs)
 
 
 def _size(v: Vector) -> jax.Array:

@@ -17,6 +17,7 @@ from jaxlbfgs._vector import Vector, each, scalar, select
 MOST_STEP = 1e-2  # The longest Newton step, relative to x, from a point that still counts as a solution.
 JUMP = 10  # At a kink the gradient changes this many times more over one short step than over the next...
 LEAST_SLOPE = 1e-3  # ...and keeps this share of the change, which sets a kink apart from a narrow, smooth valley.
+ACROSS = 3  # A step of this many times an unknown's size passes a kink at zero.
 
 _BY_VALUE = (Status.FTOL_REACHED, Status.TARGET_REACHED)
 
@@ -36,24 +37,32 @@ def _is_short(step: Vector, state: State) -> jax.Array:
 
 
 def at_kink(newton: Newton) -> jax.Array:
-    """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there."""
+    """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there.
+
+    The first look may move an unknown by far more than its own size, and a gradient that levels off then seems to
+    jump. So a second look must agree, in which none moves much further than across zero.
+    """
     state = newton.state
-    wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)
+    # The model's units are no guide here: a kink looks to it like an unknown with a tiny unit.
+    span, downhill = difference_steps(state.x, state.problem), -each(jnp.sign, newton.gradient)
 
-    def probe() -> jax.Array:
-        step = each(jnp.sign, newton.gradient) * difference_steps(state.x, state.problem)
+    def weigh(change: Vector) -> jax.Array:
+        weighted = each(lambda change, g, span: jnp.where(g * span == 0, 0, change * span), change, downhill, span)
+        return weighted.max_abs()
 
-        def weigh(change: Vector) -> jax.Array:
-            return each(lambda change, step: jnp.where(step == 0, 0, change * step), change, step).max_abs()
+    def look(last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        closer = each(lambda span, x: jnp.where(x == 0, span, jnp.minimum(span, ACROSS * abs(x))), span, state.x)
+        step = downhill * select(last[0] == 0, span, closer)
 
         def advance(last: Vector, steps: jax.Array) -> tuple[Vector, jax.Array]:
-            g = evaluate(newton.hessian.objective, state.x - step * steps).g
+            g = evaluate(newton.hessian.objective, state.x + step * steps).g
             return g, weigh(g - last)
 
         first, second = lax.scan(advance, state.g, scalar([1, 2]))[1]
-        return (first > JUMP * second) & (weigh(newton.gradient) > LEAST_SLOPE * first)
+        return last[0] + 1, (first > JUMP * second) & (weigh(newton.gradient) > LEAST_SLOPE * first)
 
-    return lax.cond(wanted, probe, lambda: wanted)
+    wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)
+    return lax.while_loop(lambda last: (last[0] < 2) & last[1], look, (jnp.int32(0), wanted))[1]
 
 
 def stopped_short(newton: Newton) -> jax.Array:

@@ -92,6 +92,15 @@ def test_at_a_bound_under_vmap_with_one_failed_lane():
     assert_allclose(by_upper, [0, 1, 1, np.nan])
 
 
+def test_an_infinite_slope_at_a_bound_does_not_spoil_the_other_unknowns():
+    def solved(t):  # The first ends at zero, and the second at 4 for t = 1.
+        return jaxlbfgs.run(
+            lambda x: jnp.sum((x - np.array([-1, 4.25])) ** 2 / 2 + t * jnp.sqrt(x)), T[2:], bounds=(0, None)
+        ).params
+
+    assert_allclose(both_modes(solved, 1.0), [[[0], [-8 / 31]]] * 2, rtol=1e-5)
+
+
 def test_closure_to_second_order_in_both_modes():
     @jax.jit
     def solved(t):
@@ -132,6 +141,19 @@ def test_mixed_and_complex_leaves_of_which_only_some_vary():
         return jit(jax.value_and_grad(lambda c: jax.grad(function)(c).real))(1 - 3j)
 
     assert_allclose(slope_and_curvature(solved), slope_and_curvature(lambda c: ((c / (1 + 2j)) ** 3).imag), atol=1e-4)
+
+
+def test_complex_residuals_that_are_exactly_zero():
+    """JAX gives `abs(r) ** 2` no curvature there. Here that is one residual of three, and then all."""
+
+    def solved(t, data):
+        def fun(z):
+            return jnp.sum(jnp.abs(z - data - t * np.array([1, 0, 0])) ** 2)
+
+        return jaxlbfgs.run(fun, 1j).params.real
+
+    data = 1j + np.array([[0, 1, -1], [0, 0, 0]])
+    assert_allclose(jit(jax.vmap(jax.grad(solved), (None, 0)))(0.0, data), 1 / 3)
 
 
 @jax.custom_vjp
@@ -289,6 +311,29 @@ def test_float32_at_the_limit_of_precision():
     inverse = np.linalg.inv(A.T @ A + np.diag(T))
     assert status == Status.PRECISION_LIMIT
     assert_allclose(found, -inverse.sum(0) * (inverse @ A.T @ Y), rtol=1e-3)
+
+
+@pytest.mark.x32
+@pytest.mark.parametrize("exp", [jnp.exp, once_differentiable_exp], ids=["products", "differences"])
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
+def test_float32_with_an_unknown_a_millionth_of_another(exp):
+    times = np.linspace(0, 5000, 50)
+    decay = np.exp(-1e-3 * times)
+    J = np.stack([decay, -3e3 * times * decay, np.ones(50)], 1)
+    noise = np.random.default_rng(0).normal(size=50)
+    noise -= J @ np.linalg.lstsq(J, noise)[0]  # This leaves the minimum where it was.
+
+    def rate(drift, start):
+        def fun(p):
+            return jnp.mean((p[0] * exp(-p[1] * times) + p[2] - 3e3 * decay - 20 - noise - drift * times) ** 2)
+
+        params = jaxlbfgs.run(fun, start).params
+        return params[1], params
+
+    slope, start = jit(jax.grad(rate, has_aux=True)), jnp.array([2e3, 2e-3, 10])
+    for _ in range(2):  # The second solve starts at the answer, and so learns no curvature.
+        found, start = slope(0.0, start)
+        assert_allclose(found, np.linalg.lstsq(J, times)[0][1], rtol=1e-2)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
 from jaxlbfgs import Status
+from jaxlbfgs._newton import FIRST_REVIEW, conjugate_gradients
+from jaxlbfgs._vector import Vector, each
 from tests.derivatives import START, T, jacobians, jit, softened
 
 LEAST = float(T @ (T - T * np.log(T)))
@@ -127,6 +129,25 @@ def test_a_linear_solve_that_does_not_converge():
     slope = jit(jax.grad(total))
     assert_allclose(slope(0.0, 4.0), basis.sum(0) ** 2 @ np.logspace(0, 4, 200))
     assert np.isnan(slope(0.0, 14.0))
+
+
+def test_a_linear_solve_that_stagnates_drops_its_preconditioner_and_then_gives_up():
+    ones, b = np.ones(3000), np.random.default_rng(0).normal(size=3000)
+
+    @jit
+    def solve(coupling, diagonal, model, b):
+        def product(v):
+            return each(lambda v: diagonal * v - coupling * jnp.diff(v, 2, prepend=0.0, append=0.0), v)
+
+        return conjugate_gradients(product, lambda v: v * Vector([model]), Vector([b]), 1e-8, 60_000, jnp.int32(0))
+
+    slow = solve(1.0, 0 * ones, ones, b)  # On a chain the residual hardly falls until the ends have met.
+    assert slow.progress <= 1e-16 and slow.record.steps > 2 * FIRST_REVIEW
+    misled = solve(1.0, ones, np.logspace(0, -30, 3000), b)
+    u = misled.u.ravel()
+    assert_allclose(u - np.diff(u, 2, prepend=0, append=0), b, atol=1e-6)
+    hopeless = solve(0.0, np.logspace(0, -14, 3000), ones, b * np.logspace(0, -7, 3000))
+    assert hopeless.stagnant and max(misled.record.steps, hopeless.record.steps) <= 8 * FIRST_REVIEW
 
 
 def test_step_and_tell_refuse():

@@ -5,9 +5,11 @@ rounds, and may change them or the objective between updates.
 """
 
 import functools
+import inspect
 import math
 import operator
 import warnings
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.extend.core import Jaxpr, Literal
 
 from jaxlbfgs._ask_tell import NO_DERIVATIVE
+from jaxlbfgs._hessian import equations
 from jaxlbfgs._implicit import refuse_derivatives
 from jaxlbfgs._layout import Layout, PyTree
 from jaxlbfgs._leaves import like_params
@@ -126,6 +130,7 @@ def lbfgs(
             raise ValueError("L-BFGS needs params: call update(grad, state, params, value=, grad=, value_fn=).")
         solver = _restore(state, jax.eval_shape(lambda params: start(params, **options), params))
         layout = solver.problem.layout
+        kwargs = _accepted(value_fn, kwargs)
         objective = trace_objective(lambda p, kwargs: value_fn(p, **kwargs), solver, (kwargs,), False, "reverse")
         given = (
             _leaves(params, layout),
@@ -136,6 +141,13 @@ def lbfgs(
         return call_compiled(_update, *refuse_derivatives(inputs, NO_DERIVATIVE))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A chain hands every keyword to each of its members, so some may be meant for another."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in kwargs.items() if takes_all or name in parameters}
 
 
 def _leaves(params: PyTree, layout: Layout) -> list[Any]:
@@ -248,9 +260,18 @@ def _step_to(solver: State, x: Vector) -> Vector:
     return layout.round(Vector(map(nudge, step.blocks, (landing - box.clip(landing)).blocks, layout.block_dtypes)))
 
 
+def _checksum(jaxpr: Jaxpr) -> int:
+    """Of the operations and their Python constants. Unlike `hash`, it is the same in every process."""
+    total = 0
+    for equation in equations(jaxpr):
+        constants = (np.asarray(atom.val).tobytes() for atom in equation.invars if isinstance(atom, Literal))
+        total = zlib.crc32(equation.primitive.name.encode() + b"".join(constants), total)
+    return total
+
+
 def _fingerprint(objective: Program) -> jax.Array:
-    """A hash of the arrays that the objective reads. It samples large ones, and skips those on a mesh."""
-    total = jnp.uint32(0)
+    """A hash of the objective and the arrays that it reads. It samples large ones, and skips those on a mesh."""
+    total = jnp.uint32(_checksum(objective.code.jaxpr))
     for array in objective.data:
         if jax.typeof(array).sharding.mesh.size > 1:
             continue

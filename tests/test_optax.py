@@ -109,6 +109,20 @@ def test_a_finished_solve_stays_until_its_data_or_parameters_change():
     np.testing.assert_allclose(finish(moved, state)[0], 1, atol=1e-7)
 
 
+def test_a_finished_solve_goes_on_when_a_python_constant_of_the_objective_changes():
+    params, state = finish(START, SOLVER.init(START))
+    moved = jax.jit(functools.partial(iterate, SOLVER, lambda x, shift: shifted(x, shift + 0.25)))
+    for _ in range(100):
+        params, state = moved(params, state, shift=0.0)
+    np.testing.assert_allclose(params, 1.25, atol=1e-7)
+
+
+def test_keywords_for_other_members_of_a_chain_are_passed_over():
+    value, grad = evaluate(START, 0.0)
+    keywords = {"value": value, "grad": grad, "value_fn": shifted, "shift": 0.0, "grad_fn": print}
+    np.testing.assert_array_equal(START + SOLVER.update(grad, SOLVER.init(START), START, **keywords)[0], steps(1)[0])
+
+
 def test_the_state_survives_a_round_trip_through_numpy():
     params, state = steps(5)
     np.testing.assert_array_equal(steps(5, params, jax.device_get(state))[0], steps(10)[0])
@@ -185,7 +199,7 @@ def update(solver=SOLVER, params=START, **keywords):
         (lambda: update(lbfgs(memory_size=3)), ValueError, "other options"),
         (lambda: update(value=START), TypeError, "value must be a scalar"),
         (lambda: update(grad=START[:2]), ValueError, "grad"),
-        (lambda: update(batch=1.0), TypeError, "batch"),
+        (lambda: update(value_fn=shifted, shfit=1.0), TypeError, "shift"),
         (lambda: jax.jvp(lambda x: update(params=x)[0], (START,), (START,)), TypeError, "no derivative"),
     ],
 )

@@ -227,6 +227,10 @@ def test_the_objective_may_overwrite_x_and_reuse_its_gradient():
     np.testing.assert_array_equal([result.x, result.jac, x0], [clean.x, clean.jac, START])
 
 
+def test_the_value_and_a_slope_may_come_as_one_array():
+    assert minimize(lambda x: np.hstack([(x - 3) ** 2, 2 * (x - 3)]), 0, jac=True).x == pytest.approx([3])
+
+
 def test_the_objective_may_run_a_solve_of_its_own():
     def profile(a):
         inner = minimize(lambda b: ((b - a) @ (b - a) + b @ b, 4 * b - 2 * a), [0], jac=True)

@@ -51,6 +51,21 @@ def test_mixed_units(factor, exact):
 
 
 @either_rule
+@pytest.mark.parametrize("x0", [[1e-7, 0], [0, 0]])
+def test_an_unknown_that_a_stiff_one_keeps_near_its_start_of_zero(x0, options):
+    result = minimize(lambda x: (1e7 * x[0] - 3) ** 2 + (x[1] - 1) ** 2 + 1, x0, options=options)
+    assert result.success == (result.fun < 1 + 1e-6)
+
+
+@either_gradient
+@pytest.mark.parametrize("constant", [1e6, 1e9, 1e12])
+def test_a_large_constant_in_the_value(constant, exact):
+    result = minimize(lambda x: constant + rosen(x), [-1.2, 1], jac=rosen_der if exact else None)
+    assert result.success
+    assert rosen(result.x) <= max(1e-14 * constant, 1e-4)
+
+
+@either_rule
 @pytest.mark.parametrize(("fun", "x0"), [(lambda x: (np.nan, 0 * x), 1.0), (lambda x: (abs(x), np.sign(x)), np.inf)])
 def test_never_finite(fun, x0, options):
     result = minimize(fun, x0, jac=True, options=options)

@@ -3,6 +3,9 @@
 The solver's stopping rule expects values and gradients that are right to float64 rounding. SciPy's users also
 bring finite differences, float32 models and long sums. Their solves end in a stall, which SciPy calls a success
 wherever it happens. Here it is one only if the model expects next to nothing, and a probe bears that out.
+
+The probe of `_stalls` does another job: it tries to get a solve going again, and comes only after a failed line
+search. That takes up to `maxls` gradients, each of n or 2 n calls with differences.
 """
 
 from typing import NamedTuple
@@ -15,10 +18,12 @@ from jaxlbfgs.scipy._stepper import Bounds
 # What may be left to gain, as a fraction of |f| + sum |g x|. The sum stands in for f where the minimum is zero.
 NEGLIGIBLE = 1e-4
 PROBES = (1e-4, 1e-3, 1e-2, 1e-1)  # relative to max(|x|, 1), shortest first
+UNMOVED = 1e-2  # From a start of zero. Beyond it, probes in an unknown's own size see it well enough.
 REBOUND = 10.0  # Past a minimum, the slope soon outgrows the one that led there. A wrong gradient stays as it is.
 KINK = 0.75  # Past a smooth minimum, f has risen by half of what its slope there suggests. Past a kink, by all of it.
 # Rounding alone gives a forward difference an error of about 2e-8 |f| / max(|x|, 1).
 FLAT_SLOPE, FLAT_DECREASE = 1e-6, 1e-11
+LEAST_SHARE = 1e-4  # of |f|. With FLAT_DECREASE, that makes a few roundings.
 
 
 class Standpoint(NamedTuple):
@@ -39,10 +44,14 @@ class Standpoint(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def is_flat(here: Standpoint) -> bool:
-    """Whether a gradient from differences is down to the size of its rounding error."""
+def is_flat(here: Standpoint, drop: float) -> bool:
+    """Whether a gradient from differences is down to the size of its rounding error.
+
+    A large constant in f says nothing of what is left to gain, so that is also held against `drop`, the gain so far.
+    """
     size = abs(here.point.value)
-    return here.sensitivity() <= FLAT_SLOPE * size and here.expected_decrease() <= FLAT_DECREASE * size
+    left = FLAT_DECREASE * min(max(drop, LEAST_SHARE * size), size)
+    return here.sensitivity() <= FLAT_SLOPE * size and here.expected_decrease() <= left
 
 
 @np.errstate(all="ignore")
@@ -52,12 +61,16 @@ def meets_ftol(here: Standpoint, previous_value: float, ftol: float) -> bool:
     return abs(previous_value - here.point.value) <= ftol * size and here.sensitivity() <= ftol ** (1 / 3) * size
 
 
+def likely_sizes(x: np.ndarray, x0: np.ndarray) -> list[np.ndarray]:
+    """An unknown that started at zero and is still small may have a small unit, or may hardly have moved yet."""
+    own, unmoved = np.maximum(np.abs(x), np.abs(x0)), (x0 == 0) & (np.abs(x) < UNMOVED)
+    return [np.where(own > 0, own, 1), *([np.where(unmoved, 1, own)] if x[unmoved].any() else [])]
+
+
 @np.errstate(all="ignore")
-def probes(here: Standpoint, x0: np.ndarray) -> list[np.ndarray]:
+def probes(here: Standpoint, sizes: np.ndarray) -> list[np.ndarray]:
     """Where to look for a rebound after a stall: downhill, as far as the gradient promises a negligible gain."""
     (x, value, _), g = here.point, here.free_gradient()
-    sizes = np.maximum(np.abs(x), np.abs(x0))
-    sizes = np.where(sizes > 0, sizes, 1)
     negligible = NEGLIGIBLE * (abs(value) + np.abs(g) @ sizes)
     direction = -sizes * (g * sizes) / np.max(np.abs(g) * sizes)  # steepest, with each unknown in its own unit
     lengths = np.array(PROBES) / np.max(np.abs(direction) / np.maximum(sizes, 1))

@@ -56,7 +56,7 @@ def _sample(fun: Callable[..., Any], args: tuple[Any, ...], x: np.ndarray) -> co
 
 
 def _split(output: Any) -> tuple[Any, Any]:
-    if not isinstance(output, tuple | list) or len(output) < 2:
+    if not (isinstance(output, tuple | list) or np.ndim(output)) or len(output) < 2:
         raise TypeError(
             f"fun must return (value, gradient), but returned a {type(output).__name__}. If it returns the value "
             "alone, leave out jac=True in minimize, or pass approx_grad=True to fmin_l_bfgs_b."

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlbfgs._status import Status
 from jaxlbfgs.scipy._differences import FORWARD_STEP
 from jaxlbfgs.scipy._hess_inv import DEFAULT_PAIRS
-from jaxlbfgs.scipy._noise import Standpoint, is_flat, meets_ftol, probes, rebounds
+from jaxlbfgs.scipy._noise import FLAT_DECREASE, Standpoint, is_flat, likely_sizes, meets_ftol, probes, rebounds
 from jaxlbfgs.scipy._objective import Objective, Point
 from jaxlbfgs.scipy._stepper import Bounds, Stepper
 
@@ -78,8 +78,9 @@ class Solve:
         running, default_rule = status == Status.RUNNING, limits.gtol is None
         if running and stepped and limits.ftol and meets_ftol(self._here(), self.path[-2].value, limits.ftol):
             return Status.FTOL_REACHED, False
-        if running and moved and differences and default_rule and is_flat(Standpoint(point, trial - point.x, self.box)):
-            status = Status.CONVERGED
+        if running and moved and differences and default_rule:
+            drop = np.inf if differences.is_provisional else self.path[0].value - point.value
+            status = Status.CONVERGED if is_flat(Standpoint(point, trial - point.x, self.box), drop) else status
 
         stuck = status in STALLS or (running and self._is_unresolved(trial, moved and not stalled))
         if differences and differences.is_provisional and (stuck or status == Status.CONVERGED):
@@ -100,12 +101,18 @@ class Solve:
         if self.probed is self.path[-1]:
             return False
         self.probed, here = self.path[-1], self._here()
-        return any(self._affordable() and rebounds(here, self.objective(probe)) for probe in probes(here, self.x0))
+        return all(
+            any(self._affordable() and rebounds(here, self.objective(probe)) for probe in probes(here, sizes))
+            for sizes in likely_sizes(here.point.x, self.x0)
+        )
 
     def _is_unresolved(self, trial: np.ndarray, is_first: bool) -> bool:
         """Whether `trial` is too close to be worth evaluating, so that there is no need to wait for a failure."""
-        x = self.path[-1].x
+        x, value, grad = self.path[-1]
         if self.objective.is_float32 and (self.differences or self.limits.gtol is None):
             # The first trial of a search is always taken: even a tiny step can reveal a flat valley.
             return not is_first and bool((np.abs(trial - x) <= FLOAT32_SPACING * np.abs(x)).all())
-        return bool(self.differences and (np.abs(trial - x) <= FORWARD_STEP * np.maximum(np.abs(x), 1)).all())
+        if not self.differences or (np.abs(trial - x) > FORWARD_STEP * np.maximum(np.abs(x), 1)).any():
+            return False
+        # An unknown in a tiny unit gains much from a tiny step.
+        return self.differences.is_provisional or not (is_first and grad @ (x - trial) > FLAT_DECREASE * abs(value))

@@ -59,6 +59,12 @@ class Minima(NamedTuple):
     """How many starts led to each."""
 
 
+def _as_rows(leaves: list[Any], order: np.ndarray) -> np.ndarray:
+    """The real unknowns of the chosen solves, as one matrix."""
+    arrays = [np.asarray(leaf)[order].reshape(len(order), -1) for leaf in leaves]
+    return np.concatenate([a.astype(complex if np.iscomplexobj(a) else float).view(float) for a in arrays], axis=1)
+
+
 @record
 class Found:
     """The outcome of `multistart`."""
@@ -80,8 +86,10 @@ class Found:
         """The distinct minima among the solves that converged, and how often each was hit.
 
         Args:
-            by: "params" tells minima apart by where they are, and "value" by their values alone.
-            rtol: Relative differences up to this count as none.
+            by: "params" tells minima apart by where they are, and "value" by their values alone. The default
+                is "params", unless solves keep repeating a value at new points, as the turned copies of a molecule do.
+            rtol: Relative differences up to this count as none, beyond the error that each solve estimates for itself.
+                By default it follows the dtype.
         """
         if by not in (None, "params", "value"):
             raise ValueError(f'by must be "params", "value" or None, not {by!r}.')
@@ -94,12 +102,13 @@ class Found:
         order = np.flatnonzero(solves.converged)
         first = order = order[np.argsort(value[order], kind="stable")]
         if len(order):
-            x = np.concatenate([leaf[order].reshape(len(order), -1) for leaf in solves._params], axis=1)
-            x = np.ascontiguousarray(x, complex if np.iscomplexobj(x) else float).view(float)
+            x, starts = (_as_rows(leaves, order) for leaves in (solves._params, self._starts))
             ends = minima.Ends(x, value[order], solves._step[order], solves._decrease[order])
             eps = max(layout.eps, float(jnp.finfo(solves.value.dtype).eps))
             values = minima.by_value(ends, eps ** (2 / 3) if rtol is None else rtol)
-            points = values if by == "value" else minima.by_params(ends, eps ** (1 / 3) if rtol is None else rtol)
+            points = (
+                values if by == "value" else minima.by_params(ends, starts, eps ** (1 / 3) if rtol is None else rtol)
+            )
             first = order[values if by is None and minima.looks_symmetric(points, values) else points]
         chosen, count = np.unique(first, return_counts=True)
         rank = np.argsort(value[chosen], kind="stable")

@@ -6,11 +6,11 @@ along the lanes. So this interprets the jaxpr, with rules of its own for the ari
 """
 
 import collections
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -54,15 +54,13 @@ def lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @mapped.def_vmap
     def rule(width: int, batched: Any, *trees: Any) -> tuple[Any, Any]:
-        arrays, structure = jax.tree.flatten(trees)
-        pairs = list(zip(arrays, jax.tree.leaves(batched), strict=True))
-        likes = [jax.ShapeDtypeStruct(a.shape[has:], a.dtype, weak_type=jax.typeof(a).weak_type) for a, has in pairs]
-        closed, shapes = jax.make_jaxpr(traced, return_shape=True)(*structure.unflatten(likes))
+        one = jax.tree.map(lambda array, has: array[0] if has else array, trees, tuple(batched))
+        closed, shapes = jax.make_jaxpr(traced, return_shape=True)(*one)
+        pairs = zip(jax.tree.leaves(trees), jax.tree.leaves(batched), strict=True)
         values = _Interpreter(width).call(closed, [_Lanes(jnp.moveaxis(a, 0, -1)) if has else a for a, has in pairs])
         outputs = [jnp.moveaxis(value.array, -1, 0) if _is_lanes(value) else value for value in values]
-        return jax.tree.structure(shapes).unflatten(outputs), jax.tree.structure(shapes).unflatten(
-            map(_is_lanes, values)
-        )
+        structure = jax.tree.structure(shapes)
+        return jax.tree.unflatten(structure, outputs), jax.tree.unflatten(structure, map(_is_lanes, values))
 
     return mapped
 
@@ -96,10 +94,10 @@ def _terms(array: jax.Array, axes: Sequence[int]) -> Sequence[jax.Array]:
     return terms
 
 
-@dataclasses.dataclass
 class _Interpreter:
-    width: int
-    pending: dict[int, tuple[_Lanes, int]] = dataclasses.field(default_factory=dict)  # operations since a store
+    def __init__(self, width: int):
+        self.width = width
+        self.costs: WeakKeyDictionary[_Lanes, int] = WeakKeyDictionary()  # operations since the last stored values
 
     def call(self, closed: Any, values: Sequence[Any]) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -118,11 +116,12 @@ class _Interpreter:
         return list(map(read, jaxpr.outvars))
 
     def _cost(self, *values: Any) -> int:
-        return sum(self.pending[id(value)][1] for value in values if id(value) in self.pending)
+        return sum(self.costs.get(value, 0) for value in values if _is_lanes(value))
 
     def _fused(self, array: jax.Array, cost: int) -> list[Any]:
+        """The outputs of an equation that XLA may fuse into its readers."""
         value = _Lanes(array)
-        self.pending[id(value)] = value, cost
+        self.costs[value] = cost
         return [value]
 
     def _spread(self, value: Any, shape: Sequence[int] | None = None, axes: Sequence[int] | None = None) -> jax.Array:
@@ -220,6 +219,6 @@ class _Interpreter:
             return self.call(params["cond_jaxpr"], [*values[:tested], *carry])[0]
 
         carry = values[fixed:]
-        while jax.tree.structure(after := jax.eval_shape(trip, carry)) != jax.tree.structure(carry):
+        while list(map(_is_lanes, after := jax.eval_shape(trip, carry))) != list(map(_is_lanes, carry)):
             carry = like(carry, after)
         return None if _is_lanes(jax.eval_shape(going, carry)) else lax.while_loop(going, trip, carry)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 MARGIN = 10.0  # The solver's own estimate of what remains may be short by this factor.
+FLOOR = 0.1  # An unknown that ends near zero is measured against this part of its typical start.
 EVIDENCE = 8  # Solves that repeat a value at a new point, before that counts as a symmetry.
 
 
@@ -17,13 +18,14 @@ class Ends(NamedTuple):
     decrease: np.ndarray  # what it would expect of that step
 
 
-def by_params(ends: Ends, rtol: float) -> np.ndarray:
-    """For each solve, the first that ended at the same point."""
-    radius = rtol * np.abs(ends.x) + MARGIN * ends.step[:, None]
+def by_params(ends: Ends, starts: np.ndarray, rtol: float) -> np.ndarray:
+    """For each solve, the first that ended within its radius. That one is lower, and so the more accurate."""
+    step = np.maximum(ends.step, np.quantile(ends.step, 0.9, method="lower"))  # One may be small by chance.
+    radius = 2 * (rtol * (np.abs(ends.x) + FLOOR * np.median(np.abs(starts), axis=0)) + MARGIN * step[:, None])
     # Only neighbours along one direction are compared, so a million solves do not take a million squared steps.
     size = np.abs(ends.x).mean(axis=0) + radius.mean(axis=0)
     weights = np.random.default_rng(0).uniform(1, 2, size.shape) / np.where(size > 0, size, 1)
-    along, reach = ends.x @ weights, 2 * radius @ weights
+    along, reach = ends.x @ weights, (radius @ weights).max()
     order = np.argsort(along)
     low, high = np.searchsorted(along[order], along - reach), np.searchsorted(along[order], along + reach, "right")
     first = np.full(len(along), -1)
@@ -31,7 +33,7 @@ def by_params(ends: Ends, rtol: float) -> np.ndarray:
         if first[i] < 0:
             near = order[low[i] : high[i]]
             near = near[first[near] < 0]
-            first[near[(np.abs(ends.x[near] - ends.x[i]) <= radius[near] + radius[i]).all(axis=1)]] = i
+            first[near[(np.abs(ends.x[near] - ends.x[i]) <= radius[near]).all(axis=1)]] = i
     return first
 
 

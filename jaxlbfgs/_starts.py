@@ -13,6 +13,7 @@ from jax import lax
 from jaxlbfgs._layout import Layout, PyTree, is_array, is_key, snapshot
 from jaxlbfgs._leaves import is_traced, split_params
 from jaxlbfgs._result import Result
+from jaxlbfgs._sharding import varying
 from jaxlbfgs._state import State
 
 
@@ -49,7 +50,7 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
                 )
     if first is None or not len(flat[first]):
         raise ValueError("starts holds no start. It must be like params, with a leading axis on every array.")
-    layout, _, _ = split_params(tree.unflatten(map(_example, flat)))
+    layout, _, _ = split_params(tree.unflatten(map(_example, flat)), apart=varying(flat))
     leaves = [flat[leaf.position].astype(leaf.dtype) for leaf in layout.leaves]  # which copies a NumPy array
     return layout, Starts(leaves, [snapshot(flat[position]) for position in layout.carried])
 

@@ -206,7 +206,7 @@ def test_best_known_energies(energy, bodies, count, lowest):
 def test_grouping_allows_for_units_and_for_the_accuracy_of_a_solve():
     x = np.array([[1e6, 1e-6, 0], [1e6 + 1, 1e-6, 1e-9], [1e6, 2e-6, 0], [1e6, 1e-6, 1]])
     ends = _minima.Ends(x, np.array([0, 1e-18, 1e-9, 1e-9 + 1e-20]), np.full(4, 1e-10), np.array([0, 1e-18, 0, 0]))
-    assert_array_equal(_minima.by_params(ends, 1e-5), [0, 0, 2, 3])
+    assert_array_equal(_minima.by_params(ends, x, 1e-5), [0, 0, 2, 3])
     assert_array_equal(_minima.by_value(ends, 1e-10), [0, 0, 2, 2])
 
 

@@ -137,8 +137,9 @@ def _work(objective: Program, search: Search) -> tuple[Work, jax.Array]:
         best = _better(kept.best, Best(index, with_problem(states, None)))
         return Outcome(best, write_rows(kept.solves, index - first, solves))
 
-    task = jax.eval_shape(fetch, first)
-    work = Work(plan(task, search.share, [False] * len(objective.data), search.on_cpu), fetch, keep)
+    chosen = plan(jax.eval_shape(fetch, first), search.share, [False] * len(objective.data), search.on_cpu)
+    # `lanes_last` does not keep track of what varies inside the user's own `shard_map`.
+    work = Work(chosen._replace(lanes_last=False) if varying((objective, search)) else chosen, fetch, keep)
     return work, first
 
 

@@ -1,7 +1,8 @@
 """Whether `converged` can be believed with no tolerance given, on CUTEst and on the realistic fits.
 
-The truth does not use the stopping rule. From each returned point, SciPy's L-BFGS-B and then our own solver
-go on in float64 with every tolerance at zero. With f the value at the returned point, f* the lowest that they
+The truth does not use the stopping rule. From each returned point, SciPy's L-BFGS-B goes on in float64
+with every tolerance at zero, and then, for up to 32 unknowns, so does our dense BFGS.
+With f the value at the returned point, f* the lowest that they
 find and f0 the value at the start, all in float64, the solve left a *material* decrease if
 
     f - f* > t * max(|f*|, 0.01 * min(1, f0 - f*)),    t = 1e-6 in float64 and 1e-3 in float32.
@@ -9,7 +10,7 @@ find and f0 the value at the start, all in float64, the solve left a *material* 
 A false success is `converged` with a material decrease left, and a false failure is the reverse. Both are
 given as shares of all the problems. The other tables are for float64:
 
-- cost: evaluations under the default rule over those under `gtol=1e-5`, where both report success;
+- cost: evaluations under the default rule over those to a projected gradient of 1e-5, where it passes one;
 - invariance: the same solves with f, or the unit of the first unknown, multiplied by a constant;
 - NIST: correct digits of the worst parameter, against Newton's method from the end of the continuation.
 
@@ -29,11 +30,12 @@ import numpy as np
 import scipy.optimize
 
 import jaxlbfgs
-from benchmarks import cutest_problems, fits, timing
+from benchmarks import cutest_problems, fits, peers, timing
 
 MATERIAL = {"float64": 1e-6, "float32": 1e-3}
 HALVES = ["tuning", "held-out"]
 CONTINUATION = 500  # evaluations, for each of the two solvers
+DENSE_SIZE = 32
 NIST = ("BENNETT", "BOXBOD", "CHWIRUT", "DANIWOOD", "GAUSS1", "GAUSS2", "GAUSS3", "HAHN", "KIRBY", "LANCZOS", "MGH")
 NIST += ("MISRA", "NELSON", "RAT4", "ROSZMAN")
 CHANGES = {"f * 1e-8": (1e-8, 1.0), "f * 1e8": (1e8, 1.0), "x[0] * 1e-3": (1.0, 1e-3), "x[0] * 1e3": (1.0, 1e3)}
@@ -84,11 +86,18 @@ def solve(task: Task, budget: int, gtol: float | None = None) -> tuple[np.ndarra
     """Through `ask` and `tell`, which compile once for all problems of one size. Float32 runs with x64 off."""
     with jax.enable_x64(task.x0.dtype == np.float64):
         state = jaxlbfgs.init(task.x0, bounds=task.bounds, gtol=gtol, max_evaluations=budget)
+        flat = []
         while not state.done:
-            state = jaxlbfgs.tell(state, *task.value_and_grad(np.asarray(jaxlbfgs.ask(state))), donate=True)
+            x = np.asarray(jaxlbfgs.ask(state))
+            value, grad = task.value_and_grad(x)
+            if not any(flat[-1:]):
+                flat.append(peers.projected_gradient(x, np.asarray(grad), task.bounds) <= 1e-5)
+            state = jaxlbfgs.tell(state, value, grad, donate=True)
         result = state.result()
     status = jaxlbfgs.Status(int(result.status)).name
     row = {"status": status, "converged": bool(result.converged), "evaluations": int(result.evaluations)}
+    if row["converged"] and flat[-1]:
+        row["cost"] = row["evaluations"] / len(flat)
     return np.asarray(result.params, np.float64), row
 
 
@@ -96,14 +105,17 @@ def go_on(task: Task, x: np.ndarray) -> np.ndarray:
     """The lowest point found from `x`. Units of 1e-3 |x| scale the problem and keep the first step local."""
 
     def with_scipy(local: Task) -> np.ndarray:
-        options = {"maxcor": 30, "ftol": 0, "gtol": 0, "maxfun": CONTINUATION, "maxls": 40}
+        options = {"maxcor": 30 if x.size <= 1000 else 10, "ftol": 0, "gtol": 0, "maxfun": CONTINUATION, "maxls": 40}
         bounds = local.bounds and scipy.optimize.Bounds(*local.bounds)
         found = scipy.optimize.minimize(
             local.value_and_grad, local.x0, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
         return found.x
 
-    for minimise in (with_scipy, lambda local: solve(local, CONTINUATION, gtol=0.0)[0]):
+    def with_ours(local: Task) -> np.ndarray:
+        return solve(local, CONTINUATION, gtol=0.0)[0]
+
+    for minimise in (with_scipy, with_ours) if x.size <= DENSE_SIZE else (with_scipy,):
         unit = 1e-3 * np.where(x == 0, 1, np.abs(x))
         found = task.clip(x + unit * minimise(replace(task, x0=x).transformed(1.0, unit, x)))
         x = found if task.value(found) < task.value(x) else x
@@ -153,9 +165,6 @@ def measure(name: str, tasks: dict[str, dict[str, Task]], options: argparse.Name
         rows.append({"run": dtype} | row)
         if dtype != "float64":
             continue
-        if "cost" in options.tables and row["converged"]:
-            _, plain = solve(task, 2000, gtol=1e-5)
-            rows[-1]["cost"] = row["evaluations"] / plain["evaluations"] if plain["converged"] else None
         if "nist" in options.tables and name.startswith(NIST):
             rows[-1]["digits"] = correct_digits(task, x)
         if "invariance" in options.tables and task.x0.size <= options.invariance_size:
@@ -196,7 +205,7 @@ def main() -> None:
     timing.add_choice(parser, "--suites", ["cutest", "fits"])
     timing.add_choice(parser, "--halves", HALVES)
     timing.add_choice(parser, "--dtypes", MATERIAL)
-    timing.add_choice(parser, "--tables", ["verdicts", "cost", "nist", "invariance"])
+    timing.add_choice(parser, "--tables", ["verdicts", "nist", "invariance"])
     parser.add_argument("--problems", nargs="+", help="only the problems of these names")
     parser.add_argument("--resume", action="store_true")
     add_number = functools.partial(parser.add_argument, type=int)

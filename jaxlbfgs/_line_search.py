@@ -70,7 +70,9 @@ def _decreases(search: Search, trial: Trial, rules: Rules) -> tuple[jax.Array, j
     change = trial.value - trial.base
     sufficient = (change <= rules.decrease * trial.predicted) & (change < 0)
     level = (jnp.abs(change) <= trial.slack) & (trial.slope <= -rules.curvature * search.slope)
-    return sufficient, sufficient | level
+    # A slope that grew steeper and then vanished, with no decrease to show for it, has jumped over a dip.
+    jumped = (search.low.slope < 2 * search.slope) & (trial.slope >= 0)
+    return sufficient, sufficient | (level & ~jumped)
 
 
 def _is_settled(search: Search, trial: Trial) -> jax.Array:

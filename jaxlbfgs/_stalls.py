@@ -36,7 +36,7 @@ class Event(NamedTuple):
     decrement: jax.Array  # g . H g, twice the decrease that the model expects
     has_curvature: jax.Array  # whether H rests on at least one pair
     condition: jax.Array  # a lower bound on the condition number, from the pair that it gave, or else 1
-    bend: jax.Array  # for a trial that was rejected without curvature: its slope over that at the iterate
+    bend: jax.Array  # for a trial that was rejected: its slope over that at the iterate
     unexplained: jax.Array  # for a trial that was rejected: a change of f that its slopes cannot account for
     iterations: jax.Array
     evaluations: jax.Array
@@ -90,9 +90,11 @@ def observe(watch: Watch, event: Event, eps: float, default_rule: bool) -> tuple
 
     idle = jnp.where(progress, 0, watch.idle + event.stepped.astype(jnp.int32))
     stalls = jnp.where(progress, 0, watch.stalls)
-    bend = jnp.where(progress, 1, jnp.fmax(watch.bend, event.bend))
+    # Only a step that was a guess, with no model or one from another objective, goes far enough to show the bend.
+    guessed = ~event.has_curvature | (watch.condition == 1)
+    bend = jnp.where(progress, 1, jnp.fmax(watch.bend, jnp.where(guessed, event.bend, 1)))
     stalled = event.failed | (idle >= PATIENCE + jnp.where(stalls == 0, event.iterations >> 2, 0))
-    promise = jnp.where(event.has_curvature, event.decrement, event.decrement / bend)
+    promise = jnp.where(guessed, event.decrement / bend, event.decrement)
     climbed = jnp.maximum(stalls + 1, jnp.where(event.has_curvature, PROBED, RESTARTED).astype(jnp.int32))
     return Watch(
         first=watch.first,

@@ -104,7 +104,9 @@ def _size(watch: Watch, event: Event, found: Survey, decrement: jax.Array, eps: 
 def _is_minimum(watch: Watch, event: Event, found: Survey, eps: float) -> jax.Array:
     """Whether the solve may end on its way down, without a stall."""
     f, d, G = jnp.abs(event.value), event.decrement, found.sensitivity
-    near_zero = max(TIGHT, eps) * G + max(TIGHT / 100, eps**1.5) * found.typical_sensitivity
+    # One stiff unknown can inflate both sums and hide what the others have left. The caps only add caution.
+    at_origin = max(TIGHT / 100, eps**1.5) * found.typical_sensitivity
+    near_zero = jnp.minimum(max(TIGHT, eps) * G, MATERIAL) + jnp.minimum(at_origin, MATERIAL**2 / 100)
     vanishes = (f <= jnp.abs(watch.first)) & (jnp.maximum(f, d) <= near_zero)
     if eps > TIGHT:  # With so few digits, a shoulder or an unknown in odd units looks the same. Only a probe can tell.
         return vanishes
@@ -120,12 +122,15 @@ def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision
     sharp = (watch.stalls >= FINAL) & (watch.bend >= precision.params**-0.3)
     smooth = sharp | (watch.bend >= SMOOTH)
 
-    # A close fit has a G far above f from rounding alone, and so has a valley too narrow to follow. It also has
-    # a G that is just rounding beside the decrease so far, which spares the restart and so keeps the model.
-    rounded = (eps * drop <= 10 * G) & (eps**0.5 * drop >= G)
-    explained = (eps * watch.condition <= 0.1) | (jnp.abs(event.value) <= floor)
-    spent = d <= 10 * max(MATERIAL, eps) * size + floor + max(TIGHT, eps) * jnp.minimum(drop, 1)
-    minimum = (watch.stalls >= RESTARTED) & spent & (insensitive | (explained & (rounded | sharp)))
+    # Rounding alone gives a close fit a G far above f, but also a valley too narrow to follow. A valley shows in the
+    # pairs, or is reached from far away. Where G is just rounding beside the decrease, the model is spared a restart.
+    rounded = (eps * drop <= 10 * G) & (3000 * eps * drop >= G)
+    explained = ((eps * watch.condition <= 0.1) & (eps * drop <= 100 * G)) | (jnp.abs(event.value) <= floor)
+    spent = d <= 10 * eps * size + floor + jnp.minimum(watch.noise, 10 * MATERIAL * size) + max(
+        TIGHT, eps
+    ) * jnp.minimum(drop, 1)
+    slowed = insensitive & (spent | (d <= 10 * MATERIAL * size))
+    minimum = (watch.stalls >= RESTARTED) & (slowed | (spent & explained & (rounded | sharp)))
     return minimum, (insensitive | smooth) & (d <= precision.params**0.5 * (G + jnp.maximum(size, drop)))
 
 

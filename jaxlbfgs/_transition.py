@@ -86,7 +86,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
     event = stalls.Event(
         opened=opened,
         stepped=stepped,
-        failed=failed | (searching & frozen),
+        failed=failed | (searching & frozen) | (moved & (aimed.slope > 0)),  # Rounding can make a model indefinite.
         finite=seen.finite | ~moved,
         value=now.value,
         previous_value=old.value,
@@ -94,7 +94,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         decrement=jnp.abs(now.search.slope),
         has_curvature=at.model.pairs > 0,
         condition=jnp.where(usable, seen.pair.condition, 1),
-        bend=jnp.where(rejected & seen.finite & (state.model.pairs == 0), -seen.slope / old.search.slope, 1),
+        bend=jnp.where(rejected & seen.finite, -seen.slope / old.search.slope, 1),
         unexplained=jnp.where(rejected, line_search.unexplained(old.search, trial), 0),
         iterations=now.iterations,
         evaluations=now.evaluations,

@@ -119,6 +119,20 @@ def test_start_on_a_plateau(dtype):
 
 
 @pytest.mark.x32
+def test_well_that_the_values_do_not_show_from_the_start():
+    result = solve(lambda x: 1 - jnp.exp(-jnp.sum((x - 3.7) ** 2)), (0, 0), np.float32)
+    assert result.status == Status.CONVERGED, result.message
+    assert_allclose(result.params, 3.7, atol=1e-3)
+
+
+@both_dtypes
+def test_stiff_unknown_that_starts_far_away_does_not_hide_the_other(dtype):
+    result = solve(lambda x: (1e14 * x[0] - 1) ** 2 + (x[1] - 1) ** 2, (1.5, 1.5), dtype)
+    assert result.status == Status.CONVERGED, result.message
+    assert_allclose(result.params, [1e-14, 1], rtol=1e-3)
+
+
+@pytest.mark.x32
 def test_far_answer_is_not_divergence():
     result = solve(lambda x: jnp.sum((x / 2e11 - 1) ** 2), (1, 1), np.float32)
     assert result.status == Status.CONVERGED, result.message

@@ -21,7 +21,7 @@ from jaxlbfgs._record import record, static
 from jaxlbfgs._result import Result
 from jaxlbfgs._start import require_single
 from jaxlbfgs._state import State
-from jaxlbfgs._vector import Vector, select
+from jaxlbfgs._vector import Vector, each, select
 
 MOST_DENSE = 2_000  # unknowns by default: 32 MB for the matrix, and seconds for its eigenvectors
 MOST_NAMED = 8  # leaves in a message
@@ -122,7 +122,8 @@ class Covariance:
     @property
     def message(self) -> str:
         """What the numbers can be trusted for. Only available outside `jit`."""
-        undetermined, held = self.undetermined, self._names(self._survey.held)
+        survey, undetermined = self._survey, self.undetermined
+        held = self._names(each(lambda held, fixed: held & ~fixed, survey.held, survey.fixed))
         if not self.valid:
             return _FAULTS[Fault(int(self._survey.fault))].format(distance=float(self._survey.distance))
         parts = []
@@ -133,7 +134,8 @@ class Covariance:
             )
         if held:
             parts.append(f"A bound or the L1 penalty holds entries of {_list(held)}; the errors take them as constant.")
-        return " ".join(parts) or "The data determine every parameter."
+        rest = " that equal bounds do not fix" if self._names(survey.fixed) else ""
+        return " ".join(parts) or f"The data determine every parameter{rest}."
 
     def __repr__(self) -> str:
         fault = self._survey.fault

@@ -1,7 +1,6 @@
 """The inverse of the true Hessian at a solution, from an eigendecomposition or from linear solves."""
 
 import enum
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -68,7 +67,7 @@ def survey_by_solves(objective: Program, state: State) -> Survey:
 
 def _survey(objective: Program, state: State, dense: bool) -> Survey:
     value, g, _ = evaluate(objective, state.x)  # It need not be scaled like the function that was minimised.
-    newton = Newton(objective, replace(state, g=g))
+    newton = Newton(objective, state, g=g)
     r, none, box = newton.gradient, state.x.full(False, bool), state.problem.box
     if dense:
         spectrum, minimum = _decompose(newton)

@@ -58,6 +58,14 @@ def test_held_and_fixed_variables_are_constants(dense):
     assert "holds entries of params['slopes']" in found.message
 
 
+def test_a_rescaled_fun_does_not_change_which_variables_are_held():
+    result = fit(lower=np.array([-1e9, -1e9, 1e-3]), upper=np.array([1e9, 1e9, 1e-3]), gtol=1e-7)
+    found = jaxlbfgs.covariance(half_chi_square, result, (X, Y + 1e-10, 1e-6))  # The gradient is now over gtol.
+    expected = 1e-6 * np.linalg.inv(DESIGN[:, :3].T @ DESIGN[:, :3])
+    assert_allclose(flat(found.standard_errors()), [*np.sqrt(np.diag(expected)), 0], rtol=1e-6)
+    assert found.message == "The data determine every parameter that equal bounds do not fix."
+
+
 @either_form
 def test_collinear_columns_are_named_and_the_rest_keep_their_errors(dense):
     twice = np.column_stack([X[:, 1], 3 * X[:, 1], X[:, 0]])

@@ -116,6 +116,14 @@ def test_objective_in_float32(exact, options):
     np.testing.assert_allclose(result.x, 1, atol=1e-2)
 
 
+def test_differences_get_the_budget_that_their_higher_accuracy_takes():
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(145, 128)), rng.normal(size=145)
+    result = minimize(lambda x: np.sum((A @ x - b) ** 2), np.zeros(128))
+    assert result.success
+    np.testing.assert_allclose(result.x, np.linalg.lstsq(A, b)[0], atol=1e-3)
+
+
 @either_rule
 @pytest.mark.parametrize("seed", range(8))
 def test_ordinary_fits_by_differences(seed, options):

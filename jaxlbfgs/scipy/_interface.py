@@ -118,7 +118,7 @@ def fmin_l_bfgs_b(
     pgtol: float | None = None,
     epsilon: Any = None,
     *later: Any,
-    maxfun: float = 15000,
+    maxfun: float | None = None,
     maxiter: float = 15000,
     callback: Callable[..., Any] | None = None,
     maxls: int = 20,
@@ -172,10 +172,11 @@ def _minimize(
     lower, upper = box or (np.broadcast_to(-np.inf, x0.shape), np.broadcast_to(np.inf, x0.shape))
     x0, fixed = np.clip(x0, lower, upper), lower == upper
     memory = None if maxcor is None else int(_number("maxcor", maxcor, 1))
-    limits = _read_limits(**stopping)
+    by_differences = not (callable(jac) or jac is True)
+    limits = _read_limits(by_differences, **stopping)
 
     with _mapper(workers) as mapper:
-        if not (callable(jac) or jac is True):
+        if by_differences:
             jac = _read_differences(jac, eps, finite_diff_rel_step, (lower, upper), mapper)
         objective = Objective(fun, jac, args)
         outcome = Solve(objective, x0, box, memory, limits).run(None if callback is None else _read_callback(callback))
@@ -207,14 +208,16 @@ def _number(name: str, value: Any, least: float = -math.inf) -> float:
 
 
 def _read_limits(
-    ftol: Any = None, gtol: Any = None, maxfun: Any = None, maxiter: Any = None, maxls: Any = None
+    by_differences: bool, ftol: Any = None, gtol: Any = None, maxfun: Any = None, maxiter: Any = None, maxls: Any = None
 ) -> Limits:
     """SciPy takes a fractional budget, and a negative `gtol` to turn that test off."""
     if ftol is not None and gtol is None:
         gtol = 0
+    if maxfun is None:  # Central differences cost double, and must not fail a solve that fits SciPy's budget.
+        maxfun = 45000 if by_differences else 15000
     return Limits(
         maxiter=15000 if maxiter is None else np.ceil(_number("maxiter", maxiter, 0)),
-        maxfun=15000 if maxfun is None else max(_number("maxfun", maxfun, 0), 1),
+        maxfun=max(_number("maxfun", maxfun, 0), 1),
         maxls=20 if maxls is None else _number("maxls", maxls, 1),
         gtol=None if gtol is None else max(_number("gtol", gtol), 0),
         ftol=0 if ftol is None else _number("ftol", ftol, 0),

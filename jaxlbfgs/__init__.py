@@ -3,18 +3,18 @@
 import importlib
 from types import ModuleType
 
-from jaxlbfgs._ask_tell import ask, init, step, tell
-from jaxlbfgs._check_gradient import check_gradient
-from jaxlbfgs._checkpoint import load, save
-from jaxlbfgs._covariance import covariance
-from jaxlbfgs._diagnose import diagnose
-from jaxlbfgs._found import Found
-from jaxlbfgs._interrupt import interrupted
-from jaxlbfgs._multistart import multistart
-from jaxlbfgs._result import Result
-from jaxlbfgs._run import run
-from jaxlbfgs._state import State, Trace
-from jaxlbfgs._status import Status
+from jaxlbfgs._batches.found import Found
+from jaxlbfgs._batches.multistart import multistart
+from jaxlbfgs._derivatives.covariance import covariance
+from jaxlbfgs._diagnosis.check_gradient import check_gradient
+from jaxlbfgs._diagnosis.diagnose import diagnose
+from jaxlbfgs._drivers.ask_tell import ask, init, step, tell
+from jaxlbfgs._drivers.result import Result
+from jaxlbfgs._drivers.run import run
+from jaxlbfgs._method.state import State, Trace
+from jaxlbfgs._method.status import Status
+from jaxlbfgs._saving.checkpoint import load, save
+from jaxlbfgs._watching.interrupt import interrupted
 
 __all__ = [
     "Found",

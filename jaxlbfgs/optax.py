@@ -21,19 +21,19 @@ import optax
 from jax import lax
 from jax.extend.core import Jaxpr, Literal
 
-from jaxlbfgs._ask_tell import NO_DERIVATIVE
-from jaxlbfgs._hessian import equations
-from jaxlbfgs._implicit import refuse_derivatives
-from jaxlbfgs._layout import Layout, PyTree
-from jaxlbfgs._leaves import like_params
-from jaxlbfgs._objective import cacheable, check_value, evaluate, trace_objective
-from jaxlbfgs._options import Options
-from jaxlbfgs._program import Program, call_compiled, split
-from jaxlbfgs._reopen import reopen
-from jaxlbfgs._start import NO_AUX, start
-from jaxlbfgs._state import Aux, State
-from jaxlbfgs._transition import transition
-from jaxlbfgs._vector import Vector, each
+from jaxlbfgs._derivatives.hessian import equations
+from jaxlbfgs._derivatives.implicit import refuse_derivatives
+from jaxlbfgs._drivers.ask_tell import NO_DERIVATIVE
+from jaxlbfgs._drivers.objective import cacheable, check_value, evaluate, trace_objective
+from jaxlbfgs._drivers.options import Options
+from jaxlbfgs._drivers.reopen import reopen
+from jaxlbfgs._drivers.start import NO_AUX, start
+from jaxlbfgs._method.state import Aux, State
+from jaxlbfgs._method.transition import transition
+from jaxlbfgs._vectors.layout import Layout, PyTree
+from jaxlbfgs._vectors.leaves import like_params
+from jaxlbfgs._vectors.program import Program, call_compiled, split
+from jaxlbfgs._vectors.vector import Vector, each
 
 __all__ = ["LbfgsState", "LinesearchInfo", "lbfgs"]
 

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._layout import Layout, PyTree
-from jaxlbfgs._leaves import for_each_leaf, split_params
-from jaxlbfgs._options import read_bounds
-from jaxlbfgs._result import Result
-from jaxlbfgs._run import run
-from jaxlbfgs._state import Trace
-from jaxlbfgs._status import Status
+from jaxlbfgs._drivers.options import read_bounds
+from jaxlbfgs._drivers.result import Result
+from jaxlbfgs._drivers.run import run
+from jaxlbfgs._method.state import Trace
+from jaxlbfgs._method.status import Status
+from jaxlbfgs._vectors.layout import Layout, PyTree
+from jaxlbfgs._vectors.leaves import for_each_leaf, split_params
 
 try:
     import matplotlib.pyplot as plt

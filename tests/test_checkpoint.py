@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxlbfgs
-from jaxlbfgs import _layout
+from jaxlbfgs._vectors import layout as _layout
 from tests.problems import ROSENBROCK_START as START
 from tests.problems import lane, rosenbrock
 

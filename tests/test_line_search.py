@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlbfgs import _line_search as line_search
+from jaxlbfgs._method import line_search
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -13,7 +13,7 @@ from scipy.stats import qmc
 
 import jaxlbfgs
 from jaxlbfgs import Status, _minima, multistart
-from jaxlbfgs._starts import halton
+from jaxlbfgs._batches.starts import halton
 
 KEY = jax.random.key(0)
 STARTS = np.random.default_rng(0).uniform(-5, 5, (203, 2))  # which four devices cannot share evenly
@@ -182,7 +182,7 @@ def test_progress(capsys):
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    monkeypatch.setattr("jaxlbfgs._monitor.Pace.learn", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setattr("jaxlbfgs._watching.monitor.Pace.learn", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         multistart(himmelblau, STARTS, (1.0,))
     best = jaxlbfgs.interrupted()

@@ -11,8 +11,8 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxlbfgs import init, run, step
-from jaxlbfgs._program import trace
-from jaxlbfgs._vector import Vector
+from jaxlbfgs._vectors.program import trace
+from jaxlbfgs._vectors.vector import Vector
 
 START = np.zeros(2)
 CENTRE = 1.0

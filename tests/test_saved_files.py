@@ -13,7 +13,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxlbfgs
-from jaxlbfgs._checkpoint import VERSION
+from jaxlbfgs._saving.checkpoint import VERSION
 from tests.problems import rosenbrock
 
 FOLDER = Path(__file__).parent / "saved"

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlbfgs
 from benchmarks.collectives import collectives, per_iteration
-from jaxlbfgs._vector import Vector, project, sums
+from jaxlbfgs._vectors.vector import Vector, project, sums
 
 # Orbax 0.12 uses a name that JAX 0.12 deprecates.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.optimize
 from scipy.optimize import OptimizeResult, OptimizeWarning
 
-from jaxlbfgs._status import Status
+from jaxlbfgs._method.status import Status
 from jaxlbfgs.scipy._differences import EPS, Differences
 from jaxlbfgs.scipy._hess_inv import hess_inv
 from jaxlbfgs.scipy._objective import Objective, Point

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlbfgs._status import Status
+from jaxlbfgs._method.status import Status
 from jaxlbfgs.scipy._differences import FORWARD_STEP
 from jaxlbfgs.scipy._hess_inv import DEFAULT_PAIRS
 from jaxlbfgs.scipy._noise import FLAT_DECREASE, Standpoint, is_flat, likely_sizes, meets_ftol, probes, rebounds

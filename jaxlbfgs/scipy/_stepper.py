@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._reopen import reopen
-from jaxlbfgs._start import start
-from jaxlbfgs._state import State
-from jaxlbfgs._transition import transition
+from jaxlbfgs._drivers.reopen import reopen
+from jaxlbfgs._drivers.start import start
+from jaxlbfgs._method.state import State
+from jaxlbfgs._method.transition import transition
 
 SMALL_ARRAY = 512  # Up to this size, copying an array costs less than handing it over on its own.
 ALIGNMENT = 64  # bytes. XLA reads an array that starts on such a boundary without copying it.

@@ -1,0 +1,88 @@
+"""Whether the iterate of a finished solve is a stationary point of a smooth function, as derivatives assume."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlbfgs._derivatives.hessian import difference_steps
+from jaxlbfgs._derivatives.newton import Newton, Solution
+from jaxlbfgs._drivers.objective import evaluate
+from jaxlbfgs._drivers.result import apply_inverse_hessian
+from jaxlbfgs._method.state import State
+from jaxlbfgs._method.status import Status, is_converged
+from jaxlbfgs._vectors.vector import Vector, each, scalar, select
+
+MOST_STEP = 1e-2  # The longest Newton step, relative to x, from a point that still counts as a solution.
+JUMP = 10  # At a kink the gradient changes this many times more over one short step than over the next...
+LEAST_SLOPE = 1e-3  # ...and keeps this share of the change, which sets a kink apart from a narrow, smooth valley.
+ACROSS = 3  # A step of this many times an unknown's size passes a kink at zero.
+
+_BY_VALUE = (Status.FTOL_REACHED, Status.TARGET_REACHED)
+
+
+def _ended_with(state: State, *statuses: Status) -> jax.Array:
+    return functools.reduce(jnp.logical_or, (state.scalars.status == status.value for status in statuses))
+
+
+def ended_well(state: State) -> jax.Array:
+    """Whether the status allows the iterate to be a solution."""
+    return is_converged(state.scalars.status) | _ended_with(state, Status.PRECISION_LIMIT)
+
+
+def _is_short(step: Vector, state: State) -> jax.Array:
+    size = jnp.maximum(state.x.max_abs(), MOST_STEP**2 * state.problem.typical.max_abs())  # The answer may be zero.
+    return step.max_abs() <= MOST_STEP * size
+
+
+def at_kink(newton: Newton) -> jax.Array:
+    """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there.
+
+    The first look may move an unknown by far more than its own size, and a gradient that levels off then seems to
+    jump. So a second look must agree, in which none moves much further than across zero.
+    """
+    state = newton.state
+    # The model's units are no guide here: a kink looks to it like an unknown with a tiny unit.
+    span, downhill = difference_steps(state.x, state.problem), -each(jnp.sign, newton.gradient)
+
+    def weigh(change: Vector) -> jax.Array:
+        weighted = each(lambda change, g, span: jnp.where(g * span == 0, 0, change * span), change, downhill, span)
+        return weighted.max_abs()
+
+    def look(last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        closer = each(lambda span, x: jnp.where(x == 0, span, jnp.minimum(span, ACROSS * abs(x))), span, state.x)
+        step = downhill * select(last[0] == 0, span, closer)
+
+        def advance(last: Vector, steps: jax.Array) -> tuple[Vector, jax.Array]:
+            g = evaluate(newton.hessian.objective, state.x + step * steps).g
+            return g, weigh(g - last)
+
+        first, second = lax.scan(advance, state.g, scalar([1, 2]))[1]
+        return last[0] + 1, (first > JUMP * second) & (weigh(newton.gradient) > LEAST_SLOPE * first)
+
+    wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)
+    return lax.while_loop(lambda last: (last[0] < 2) & last[1], look, (jnp.int32(0), wanted))[1]
+
+
+def stopped_short(newton: Newton) -> jax.Array:
+    """Whether a test of the value ended the solve far from the minimum, by the solver's own model."""
+    state, limits = newton.state, newton.state.problem.limits
+    if limits.ftol is None and limits.target is None:
+        return jnp.bool_(False)
+    known = (state.model.pairs > 0) | (newton.gradient.max_abs() == 0)
+    return _ended_with(state, *_BY_VALUE) & ~(known & _is_short(apply_inverse_hessian(state, newton.gradient), state))
+
+
+def solve_if_stationary(newton: Newton, b: Vector) -> Solution:
+    """`newton.solve(b)`, which after a status that did not test the gradient also needs a short Newton step."""
+    in_doubt = _ended_with(newton.state, *_BY_VALUE, Status.PRECISION_LIMIT) & (abs(b).sum() != 0)
+
+    def turn(last: tuple[jax.Array, Solution]) -> tuple[jax.Array, Solution]:
+        probing = last[0] == 2
+        u, trusted = newton.solve(select(probing, newton.gradient, b))
+        short = lax.cond(probing, lambda: _is_short(u, newton.state), lambda: ~probing)
+        return last[0] - 1, Solution(u, last[1].trusted & trusted & short)
+
+    # A loop of one or two turns compiles one solve for both.
+    return lax.while_loop(lambda last: last[0] > 0, turn, (jnp.where(in_doubt, 2, 1), Solution(b, in_doubt | True)))[1]

@@ -1,0 +1,1 @@
+"""Check the input, trace `fun`, run the loop, and word the result."""

@@ -1,0 +1,1 @@
+"""The transition and its parts. It sees neither `fun` nor raw input."""

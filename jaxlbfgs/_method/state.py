@@ -1,0 +1,99 @@
+"""The solver's state: an immutable pytree."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+
+from jaxlbfgs._method.box import Box
+from jaxlbfgs._method.curvature import Model
+from jaxlbfgs._method.line_search import Search
+from jaxlbfgs._method.stalls import Watch
+from jaxlbfgs._method.status import Status
+from jaxlbfgs._method.stopping import Limits
+from jaxlbfgs._vectors.layout import Layout
+from jaxlbfgs._vectors.program import Parts, Program
+from jaxlbfgs._vectors.record import record, static
+from jaxlbfgs._vectors.vector import Vector
+
+if TYPE_CHECKING:
+    from jaxlbfgs._drivers.result import Result
+
+
+Aux = Parts  # the objective's auxiliary output
+
+
+class Trace(NamedTuple):
+    """One entry for each of the first `trace` iterations of a call. Unused entries hold NaN, or 0 evaluations."""
+
+    value: jax.Array
+    gradient_norm: jax.Array
+    """The max-norm of the projected gradient."""
+    step: jax.Array
+    """The accepted step, as a multiple of the one that the curvature model proposed."""
+    evaluations: jax.Array
+    """The total so far."""
+
+
+@record
+class Problem:
+    """What no iteration changes."""
+
+    layout: Layout = static()
+    method: str = static()
+    memory: int | None = static()
+    line_search: str = static()
+    carried: list[Any]  # the arrays in params that are not optimised
+    box: Box
+    typical: Vector  # the size of each unknown: `scale`, or else that of the start
+    scaled: bool = static()  # whether `typical` is the user's `scale`
+    precondition: Program | None
+    limits: Limits
+    extent: jax.Array  # the largest typical size, and at least 1
+    first_iteration: jax.Array  # of this call, where its trace begins
+
+
+class Scalars(NamedTuple):
+    value: jax.Array  # at x, with the L1 penalty
+    unit: jax.Array  # of the reduced gradient at x
+    gradient_norm: jax.Array  # of the projected gradient at x
+    length: jax.Array  # the model's step is `length * direction`
+    descent: jax.Array  # minus `direction` times the reduced gradient over `unit`
+    reach: jax.Array  # the length of a step while no curvature is known
+    search: Search
+    watch: Watch
+    iterations: jax.Array
+    evaluations: jax.Array
+    non_finite: jax.Array  # evaluations that gave NaN or infinity
+    status: jax.Array
+    unverified: jax.Array  # the pending evaluation is at x, on an objective that may be new
+    restarting: jax.Array  # the pending evaluation is at x, after a stall
+
+
+@record
+class State:
+    """Everything that a solve needs to go on. Its fields are private; read it through `result()`."""
+
+    problem: Problem
+    x: Vector
+    g: Vector  # of `fun` alone, at x
+    aux: Aux
+    direction: Vector
+    trial: Vector  # where the objective is to be evaluated next
+    model: Model
+    scalars: Scalars
+    trace: Trace | None
+
+    @property
+    def done(self) -> jax.Array:
+        """Whether the solve has ended. From then on `tell` and `step` change nothing."""
+        return self.scalars.status != Status.RUNNING.value
+
+    def result(self) -> "Result":
+        """The best iterate so far, with status `RUNNING` unless the solve has ended."""
+        from jaxlbfgs._drivers.result import Result  # A result holds a state, so the import cannot be at the top.
+
+        return Result.of(self)
+
+    def __repr__(self) -> str:
+        problem = self.problem
+        return f"State(method={problem.method!r}, unknowns={problem.layout.size}, done={self.done})"

@@ -1,0 +1,1 @@
+"""Pause the loop for the progress bar, the callback and Ctrl-C."""

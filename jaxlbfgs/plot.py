@@ -71,7 +71,7 @@ def convergence(
         first = np.ravel(result.state.problem.first_iteration)
         x = trace.evaluations if against == "evaluations" else first + 1 + np.arange(len(trace.value))[:, None]
         style = {"color": f"C{len({line.get_color() for line in left.lines})}", "alpha": max(first.size**-0.4, 0.1)}
-        for ax, y in ((left, trace.value - lowest), (right, trace.gradient_norm)):
+        for ax, y in ((left, np.asarray(trace.value) - lowest), (right, np.asarray(trace.gradient_norm))):
             lines = ax.plot(x, np.where(y > 0, y, np.nan), marker="." if np.isfinite(y).sum() < 30 else "", **style)
             lines[0].set_label(str(label))
     left.set(ylabel=f"value above {'the lowest' if optimum is None else 'the optimum'}, {lowest:.6g}")

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxlbfgs
-from jaxlbfgs._vectors import layout as _layout
+from jaxlbfgs._vectors import layout
 from tests.problems import ROSENBROCK_START as START
 from tests.problems import lane, rosenbrock
 
@@ -51,7 +51,7 @@ def assert_identical(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        a, b = (jax.random.key_data(leaf) if _layout.is_key(leaf) else leaf for leaf in (a, b))
+        a, b = (jax.random.key_data(leaf) if layout.is_key(leaf) else leaf for leaf in (a, b))
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
@@ -101,7 +101,7 @@ def test_a_file_does_not_depend_on_how_leaves_are_packed(path, monkeypatch):
     with np.load(path) as file:
         np.testing.assert_array_equal(file["x/1"], params[1])
 
-    monkeypatch.setattr(_layout, "LARGE_LEAF", 5)
+    monkeypatch.setattr(layout, "LARGE_LEAF", 5)
     params = tuple(params)  # a layout that no cache holds yet
     state = jaxlbfgs.load(path, like=params)
     assert len(state.x.blocks) == 2

@@ -88,15 +88,15 @@ def multistart(
         points = sample_starts(given, read_size("samples", samples, 1, MOST_STARTS), key)
     objective = _trace(fun, given, starts, args, has_aux, gradient)
 
-    fixed, *rest = lax.stop_gradient((cacheable(objective, given.trial), request, points))
-    search = Search.of(fixed, *rest, devices)  # type: ignore[call-arg]
+    fixed = lax.stop_gradient(cacheable(objective, given.trial))
+    search = Search.of(fixed, lax.stop_gradient(request), lax.stop_gradient(points), devices)
     if refine is None or refine >= points.count:
         best, solves = run_search(fixed, search, progress)
     else:
         best, solves = _screened(fixed, search, screen, refine, progress)
     result = call_compiled(result_of, fixed, search, best)
     if is_traced(inputs := (objective, request, points)):
-        winner = call_compiled(_state_at, fixed, replace(search, request=request, starts=points), best.index)
+        winner = call_compiled(_state_at, fixed, replace(search, request=request, starts=points), best.start)
         result, solves = differentiable(lambda *_: result, objective, winner), _no_derivative(inputs, solves)
     return Found(result, solves, layout, *points)
 
@@ -130,7 +130,7 @@ def _screened(objective: Program, search: Search, screen: int, refine: int, prog
     solves = run_search(objective, replace(search, request=replace(search.request, limits=brief)), progress).solves
     chosen, starts = _lowest_starts(solves, search.starts, refine)
     best, refined = run_search(objective, replace(search, starts=starts), progress)
-    return Outcome(best._replace(index=chosen[best.index]), jax.jit(write_rows)(solves, chosen, refined))
+    return Outcome(best._replace(start=chosen[best.start]), jax.jit(write_rows)(solves, chosen, refined))
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -21,7 +21,7 @@ PATIENCE = 16  # Idle trips for each lane before the pool is refilled, which its
 class Pool(NamedTuple):
     """The first three have an axis of lanes, unless there is only one."""
 
-    index: jax.Array  # of each lane's solve; at least `end` where there is none
+    solve: jax.Array  # the index of each lane's solve; at least `end` where there is none
     fresh: jax.Array  # whether that solve is still to be fetched
     states: State
     handed_out: jax.Array
@@ -30,7 +30,7 @@ class Pool(NamedTuple):
 
     @property
     def is_open(self) -> jax.Array:
-        return (self.index < self.end).any()
+        return (self.solve < self.end).any()
 
 
 class Work(NamedTuple):
@@ -73,10 +73,10 @@ class Work(NamedTuple):
             state = loop(task._replace(state=with_problem(state, problem), evaluations=limit * exists), patience)
             return with_problem(state, problem), exists & ~task.is_open(state), state.scalars.evaluations - used
 
-        states, finished, used = self.each(lane)(pool.index, pool.fresh, pool.states)
-        kept = self.keep(pool.kept, jnp.where(finished, pool.index, UNLIMITED), states)
+        states, finished, used = self.each(lane)(pool.solve, pool.fresh, pool.states)
+        kept = self.keep(pool.kept, jnp.where(finished, pool.solve, UNLIMITED), states)
         taken = jnp.cumsum(finished, dtype=jnp.int32).reshape(finished.shape)
-        index = jnp.where(finished, pool.handed_out + taken - 1, pool.index)
+        index = jnp.where(finished, pool.handed_out + taken - 1, pool.solve)
         pool = Pool(index, finished, with_problem(states, None), pool.handed_out + taken.max(), pool.end, kept)
         return pool, None if trips is None else trips - jnp.maximum(used.max(), 1)
 
@@ -93,9 +93,8 @@ def write_rows(table: Any, index: jax.Array, rows: Any) -> Any:
     def write(column: jax.Array, row: jax.Array) -> jax.Array:
         if index.ndim:
             return column.at[index].set(row, mode="drop", wrap_negative_indices=False)
-        row = lax.select(
-            index < len(column), row, entry(column, index)
-        )  # A scatter would keep XLA from fusing the loop.
+        # A scatter would keep XLA from fusing the loop.
+        row = lax.select(index < len(column), row, entry(column, index))
         return lax.dynamic_update_index_in_dim(column, row, index, 0, allow_negative_indices=False)
 
     return jax.tree.map(write, table, rows)

@@ -38,7 +38,7 @@ TRIPS_PER_REPORT = 128  # to the bar under `jit`, where no clock can set the pac
 
 
 class Best(NamedTuple):
-    index: jax.Array  # of its start; out of bounds if it has not finished
+    start: jax.Array  # the index of its start; out of bounds if it has not finished
     state: State  # without its problem
 
 
@@ -100,7 +100,7 @@ def _run_eagerly(objective: Program, search: Search, progress: bool) -> Outcome:
 
 
 def result_of(objective: Program, search: Search, best: Best) -> Result:
-    problem = search.state(objective, best.index).problem
+    problem = search.state(objective, best.start).problem
     return Result.of(with_problem(best.state, problem), objective.output_shapes().value.dtype)
 
 
@@ -111,7 +111,7 @@ def rank(status: jax.Array, value: jax.Array) -> jax.Array:
 
 def _lowest(candidates: Best) -> Best:
     """Among equal values, the first start that converged, wherever and whenever each of them ran."""
-    now, index = candidates.state.scalars, candidates.index
+    now, index = candidates.state.scalars, candidates.start
     value = rank(now.status, now.value)
     eligible = index < UNLIMITED
     eligible &= value == jnp.where(eligible, value, jnp.inf).min()
@@ -121,7 +121,7 @@ def _lowest(candidates: Best) -> Best:
 
 
 def _better(best: Best, lanes: Best) -> Best:
-    lowest = _lowest(lanes) if lanes.index.ndim else lanes
+    lowest = _lowest(lanes) if lanes.start.ndim else lanes
     return _lowest(jax.tree.map(lambda *pair: jnp.stack(pair), best, lowest))
 
 
@@ -191,7 +191,7 @@ def _close(objective: Program, pools: Pool, search: Search) -> Outcome:
 
 def _best_so_far(objective: Program, pools: Pool, search: Search) -> Result:
     def best_of(pool: Pool) -> Best:
-        running = jnp.where(pool.fresh | (pool.index >= pool.end), UNLIMITED, pool.index)
+        running = jnp.where(pool.fresh | (pool.solve >= pool.end), UNLIMITED, pool.solve)
         return _better(pool.kept.best, Best(running, halt(pool.states, Status.INTERRUPTED.value)))
 
     return result_of(objective, search, _lowest(jax.vmap(best_of)(gathered(pools))))

@@ -35,7 +35,7 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
     if isinstance(starts, numbers.Integral):
         raise TypeError(f"starts must be points. For {starts} in the bounds, pass one point and samples={starts}.")
     flat, tree = jax.tree.flatten(starts, is_leaf=_is_list_of_numbers)
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree.unflatten(range(len(flat))))]
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(starts, _is_list_of_numbers)]
     first = None
     for i, path in enumerate(paths):
         flat[i] = leaf = _as_array(flat[i], path)
@@ -50,7 +50,7 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
                 )
     if first is None or not len(flat[first]):
         raise ValueError("starts holds no start. It must be like params, with a leading axis on every array.")
-    layout, _, _ = split_params(tree.unflatten(map(_example, flat)), apart=varying(flat))
+    layout, _, _ = split_params(jax.tree.unflatten(tree, map(_example, flat)), apart=varying(flat))
     leaves = [flat[leaf.position].astype(leaf.dtype) for leaf in layout.leaves]  # which copies a NumPy array
     return layout, Starts(leaves, [snapshot(flat[position]) for position in layout.carried])
 

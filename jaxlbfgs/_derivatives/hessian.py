@@ -45,7 +45,7 @@ def _pushes_custom_vjp(jaxpr: Jaxpr) -> bool:
 
 def takes_complex_abs(objective: Program) -> bool:
     taken = (equation.invars[0] for equation in equations(objective.code.jaxpr) if equation.primitive.name == "abs")
-    return any(atom.aval.dtype.kind == "c" for atom in taken)
+    return any(getattr(atom.aval, "dtype", None) in (jnp.complex64, jnp.complex128) for atom in taken)
 
 
 def _forward(objective: Program, x: Vector) -> Product:

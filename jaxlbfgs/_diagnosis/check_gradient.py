@@ -179,7 +179,7 @@ def examine(probe: Probe, rtol: float | None = None) -> tuple[GradientCheck, lis
         if not len(entries := entries[movable[entries]]):
             continue
         tolerance = max(1e-4, math.sqrt(probe.spacing[entries[0]])) if rtol is None else rtol
-        directions = _directions(probe, entries, sizes, movable.sum() <= MOST_SINGLE or len(entries) <= FEW, rng)
+        directions = _directions(probe, entries, sizes, int(movable.sum()) <= MOST_SINGLE or len(entries) <= FEW, rng)
         found = [compare(probe, direction, tolerance) for direction in directions]
         norm = max(comparison.norm for comparison in found)
         errors[name] = max(comparison.error for comparison in found) / norm if norm else math.inf

@@ -275,6 +275,7 @@ def _storable(array: Any) -> Any:
 def _restored(arrays: Arrays, slot: Slot, shape: tuple[int, ...]) -> Any:
     """An empty array has no entry."""
     assert slot.entry is not None
+    array: Any
     if slot.dtype.startswith("key:"):
         impl = slot.dtype.removeprefix("key:")
         if not math.prod(shape):

@@ -45,7 +45,7 @@ class _Session:
     def pause(self, report: Report, result: Result | None) -> Reply:
         self.pace.learn(int(report.evaluations.max(initial=0)), time.perf_counter() - self.began)
         status = report.status.copy()
-        for lane in map(tuple, np.argwhere(report.stepped) if result is not None else ()):
+        for lane in map(tuple, np.argwhere(report.stepped).tolist() if result is not None else ()):
             if self.monitor.stops_at(_lane(result, lane)) and status[lane] == Status.RUNNING:
                 status[lane] = Status.STOPPED
         if self.interrupt.error:

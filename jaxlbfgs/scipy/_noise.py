@@ -4,8 +4,8 @@ The solver's stopping rule expects values and gradients that are right to float6
 bring finite differences, float32 models and long sums. Their solves end in a stall, which SciPy calls a success
 wherever it happens. Here it is one only if the model expects next to nothing, and a probe bears that out.
 
-The probe of `_stalls` does another job: it tries to get a solve going again, and comes only after a failed line
-search. That takes up to `maxls` gradients, each of n or 2 n calls with differences.
+The probe of `_method.stalls` does another job: it tries to get a solve going again, and comes only after a failed
+line search. That takes up to `maxls` gradients, each of n or 2 n calls with differences.
 """
 
 from typing import NamedTuple

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_array_equal
+from scipy.optimize import Bounds
 
 from jaxlbfgs import Status, ask, init, run, step, tell
 from tests.problems import ROSENBROCK_START, rosenbrock
@@ -28,6 +29,8 @@ def raises(error, *phrases):
     ("options", "error", "phrases"),
     [
         ({"bounds": 1.0}, TypeError, ["bounds", "(lower, upper)"]),
+        ({"bounds": Bounds(0, 1)}, TypeError, ["(bounds.lb, bounds.ub)"]),
+        ({"bounds": {"w": (0, 1), "b": (0, 1)}}, TypeError, ["(lower, upper)", "Split it in two"]),
         ({"bounds": (0, 1, 2)}, TypeError, ["bounds", "(lower, upper)"]),
         ({"bounds": ({"w": 0}, None)}, ValueError, ["bounds[0]", "does not match params"]),
         ({"bounds": (None, {"w": np.ones(2), "b": 1})}, ValueError, ["bounds[1]['w']", "(2,)", "(3,)"]),
@@ -73,6 +76,38 @@ def test_bad_option(options, error, phrases):
 def test_scipys_pairs_are_not_misread_for_two_unknowns(bounds):
     with raises(ValueError, "(min, max)"):
         init(np.zeros(2), bounds=bounds)
+
+
+@pytest.mark.parametrize("params", [(2, 0), [2.0, 0.0], np.zeros(2)])
+@pytest.mark.parametrize("bounds", [((0, None), (0, None)), ([0, 10], [0, 10]), ((0, 5), (1, 5))])
+def test_scipys_pairs_do_not_silently_fix_an_unknown(params, bounds):
+    with raises(ValueError, "(min, max)", "two arrays"):
+        init(params, bounds=bounds)
+
+
+@pytest.mark.x32
+def test_integers_that_jax_would_wrap():
+    with raises(ValueError, "args[0]['ms']", "1700000000000", "astype(float)"):
+        run(lambda p, data: fun(p), PARAMS, ({"ms": np.array([0, 1_700_000_000_000])},))
+
+
+@pytest.mark.parametrize("args", [(), None, [1.0, 2.0], {"a": 1.0, "b": 2.0}])
+def test_args_that_do_not_fit_fun(args):
+    with raises(TypeError, "missing", "fun(params, *args)", "one argument"):
+        run(lambda x, a, b: a * x[0] + b, [0.0, 1.0], args)
+
+
+def test_the_message_names_a_cause_that_the_status_does_not_show():
+    def told(value, slope, **options):
+        state = init({"x": 0.0, "counts": np.array([0, 0])}, **options)
+        for _ in range(2):
+            state = tell(state, value, {"x": slope, "counts": None})
+        return state.result().message
+
+    assert "not optimised: params['counts']" in told(1.0, 1.0)
+    assert "sqrt" in told(1.0, np.nan) and "sqrt" not in told(np.nan, np.nan)
+    assert "not moved" in told(1.0, 0.0) and "not moved" not in told(1.0, 1.0)
+    assert "positive definite" in told(1.0, 1.0, precondition=lambda v: jax.tree.map(jnp.negative, v))
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from jaxlbfgs._method.state import State
+from jaxlbfgs._method.state import Problem, Scalars, State
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._vectors.layout import PyTree
 
@@ -65,11 +66,27 @@ def describe(state: State) -> str:
         f"{float(now.gradient_norm):.3g}, {now.iterations} iterations, {now.evaluations} evaluations).",
         _ADVICE.get(status, "").format(mend=", or ".join(reversed(mends))),
     ]
-    if now.non_finite and status in (Status.LINE_SEARCH_FAILED, Status.PRECISION_LIMIT):
-        sentences.append(f"{now.non_finite} evaluations were NaN or infinite; bounds can keep fun in its domain.")
-    if integers := [layout.path(position) for position, kept in layout.constants if type(kept.value) is int][:3]:
-        sentences.append(f"Integers are not optimised beside float arrays: params{', params'.join(integers)}.")
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, [*sentences, *_remarks(state.problem, now, status)]))
+
+
+def _remarks(problem: Problem, now: Scalars, status: Status) -> Iterator[str]:
+    """Likely causes that the status alone does not show."""
+    if status == Status.NOT_FINITE and np.isfinite(now.value):
+        yield "The value is finite, so look for sqrt or a norm at zero, or NaN in an unused branch of jnp.where."
+    if status in (Status.LINE_SEARCH_FAILED, Status.PRECISION_LIMIT):
+        if now.non_finite:
+            yield f"{now.non_finite} evaluations were NaN or infinite; bounds can keep fun in its domain."
+        if problem.precondition is not None:
+            yield "Check too that precondition is linear, symmetric and positive definite."
+    if status in (Status.CONVERGED, Status.GTOL_REACHED) and now.iterations == 0 and now.gradient_norm == 0:
+        yield "The start was not moved. It may be a saddle or a plateau; jaxlbfgs.diagnose can tell."
+    layout = problem.layout
+    integers = [position for position, kept in layout.constants if type(kept.value) is int]
+    arrays = zip(layout.carried, problem.carried, strict=True)
+    integers += [position for position, array in arrays if jax.numpy.issubdtype(array.dtype, np.signedinteger)]
+    if integers:
+        paths = ", ".join(f"params{layout.path(position)}" for position in sorted(integers)[:3])
+        yield f"Integers beside floats are not optimised: {paths}."
 
 
 def summarise(state: State, params: PyTree) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlbfgs._drivers.shard_map import check_axes, check_differentiable
@@ -87,6 +88,7 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
         raise ValueError(f'gradient must be "reverse", "forward" or "given", not {gradient!r}.')
     if has_aux not in (True, False):
         raise TypeError(f"has_aux must be True or False, not {has_aux!r}.")
+    _check_integers(args)
     layout = state.problem.layout
 
     # Copies, because the state may be donated to a call that also reads the program's data.
@@ -95,6 +97,21 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
     objective = trace(_OnVector(fun, layout, has_aux, gradient), state.trial, inputs, reuse=type(fun) is _JITTED)
     check_differentiable(objective.code.jaxpr, gradient, layout)
     return objective
+
+
+def _check_integers(args: Any) -> None:
+    """Without x64, JAX silently wraps 64-bit integers, such as timestamps, to 32 bits."""
+    if jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
+        return
+    for path, leaf in jax.tree_util.tree_leaves_with_path(args):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in (np.int64, np.uint64) and leaf.size:
+            fits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            for end in (leaf.min(), leaf.max()):
+                if not fits.min <= end <= fits.max:
+                    raise ValueError(
+                        f"args{jax.tree_util.keystr(path)} holds the integer {end}, which JAX would wrap to 32 bits. "
+                        "Convert it with .astype(float), or turn on jax_enable_x64."
+                    )
 
 
 def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any:
@@ -107,7 +124,14 @@ def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any
         )
         raise
     except (TypeError, AttributeError) as error:
-        if type(params) in (list, tuple) and all(is_array(leaf) and not leaf.ndim for leaf in jax.tree.leaves(params)):
+        if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:  # never entered
+            error.add_note(
+                f"jaxlbfgs calls fun(params, *args), here with len(args) = {len(args)}. A tuple, named or not, is "
+                "unpacked. Any other args, such as a list, a dict or None, is passed as one argument."
+            )
+        elif type(params) in (list, tuple) and all(
+            is_array(leaf) and not leaf.ndim for leaf in jax.tree.leaves(params)
+        ):
             raise TypeError(
                 f"fun failed on params, which is a {type(params).__name__} and reaches fun as one: {error}. "
                 "If fun expects an array, start from jnp.array(params)."

@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -210,7 +210,9 @@ def _looks_like_pairs(bounds: Any, layout: Layout) -> bool:
     if len(bounds) != 2 or (isinstance(bounds, list) and isinstance(bounds[0], tuple)):
         return True
     ordered = all(low is None or high is None or low < high for low, high in bounds)
-    return ordered and (isinstance(bounds, list) or (isinstance(bounds[0], tuple) and len(layout.leaves) == 1))
+    would_fix = any(low is not None and low == high for low, high in zip(*bounds, strict=True))
+    is_scipys_form = isinstance(bounds, list) or (isinstance(bounds[0], tuple) and len(layout.leaves) == 1)
+    return ordered and (would_fix or is_scipys_form)
 
 
 def read_bounds(bounds: Any, layout: Layout) -> tuple[list[Any] | None, list[Any] | None]:
@@ -228,9 +230,12 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[list[Any] | None, list[Any
             f"If so, pass bounds=({lower}, {upper}). If not, pass a tuple of two arrays."
         )
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        mend = " Pass bounds=(bounds.lb, bounds.ub)." if hasattr(bounds, "lb") else ""
+        if isinstance(bounds, Mapping):
+            mend = " Split it in two, as in bounds=({'a': 0, 'b': None}, {'a': 1, 'b': 5})."
         raise TypeError(
             "bounds must be a tuple (lower, upper), each None, a scalar or a pytree like params, "
-            f"not {reprlib.repr(bounds)}."
+            f"not {reprlib.repr(bounds)}.{mend}"
         )
     sides: list[list[Any] | None] = []
     for i, (side, missing) in enumerate(zip(bounds, (-math.inf, math.inf), strict=True)):

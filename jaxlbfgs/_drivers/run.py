@@ -61,7 +61,7 @@ def run(
         l1: Weights, a scalar or a pytree prefix. Adds `sum(l1 * abs(params))` to the value, with exact zeros.
         has_aux: Whether `fun` returns `(value, aux)`.
         gradient: "reverse", "forward", or "given" if `fun` returns what `jax.value_and_grad` would.
-        method: "lbfgs" (the default), or the dense "bfgs" and "sr1".
+        method: "lbfgs", or the dense "bfgs" and "sr1". The default is "bfgs" up to 32 unknowns, and then "lbfgs".
         memory: The number of pairs that "lbfgs" keeps. By default it follows the size, and is 10 when large.
         line_search: "wolfe" (the default) or "armijo".
         scale: The typical magnitude of each parameter, a scalar or a pytree prefix.

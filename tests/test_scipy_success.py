@@ -57,6 +57,40 @@ def test_an_unknown_that_a_stiff_one_keeps_near_its_start_of_zero(x0, options):
     assert result.success == (result.fun < 1 + 1e-6)
 
 
+@either_rule
+@pytest.mark.parametrize(("centre", "width"), [(550e-9, 30e-9), (0, 1e-12), (2_458_000.5, 0.1)])
+def test_differences_on_a_peak_narrower_than_their_step(centre, width, options):
+    t = np.linspace(-5, 5, 80)
+    data = 2 * np.exp(-(t**2)) + np.random.default_rng(0).normal(0, 0.02, 80)
+
+    def misfit(p):
+        return np.sum((p[0] * np.exp(-(((centre + t * width - p[1]) / p[2]) ** 2)) - data) ** 2)
+
+    result = minimize(misfit, [1, centre - 0.6 * width, 1.6 * width], options=options)
+    assert result.success
+    assert result.fun <= misfit([2, centre, width])
+
+
+@either_rule
+def test_differences_on_unscaled_features(options):
+    rng = np.random.default_rng(0)
+    X, truth = rng.normal([1, 5e4, 40], [0, 1e4, 10], (100, 3)), np.array([-7, 1e-4, 0.05])
+    y = rng.random(100) < 1 / (1 + np.exp(-X @ truth))
+
+    def loss(w):
+        return np.sum(np.logaddexp(0, X @ w) - y * (X @ w))
+
+    result = minimize(loss, np.zeros(3), options=options)
+    assert result.success
+    assert result.fun <= loss(truth)
+
+
+def test_a_trial_on_a_constant_penalty_does_not_coarsen_the_differences():
+    result = minimize(lambda x: 1e10 if abs(x).max() > 1.25 else rosen(x), [-1.2, 1])
+    assert result.success
+    np.testing.assert_allclose(result.x, 1, atol=1e-6)
+
+
 @either_gradient
 @pytest.mark.parametrize("constant", [1e6, 1e9, 1e12])
 def test_a_large_constant_in_the_value(constant, exact):

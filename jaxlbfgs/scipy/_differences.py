@@ -9,12 +9,19 @@ import numpy as np
 
 from jaxlbfgs.scipy._stepper import Bounds
 
+Scalar = Callable[[np.ndarray], Any]
+
 EPS = float(np.finfo(float).eps)
 FORWARD_STEP = 1e-8
 
-# Schemes with their steps relative to max(|x|, 1), each for a noisier objective than the one before. The last
+# Schemes with their steps relative to an unknown's size, each for a noisier objective than the one before. The last
 # suits float32.
 LADDER = (("2-point", FORWARD_STEP), ("3-point", EPS ** (1 / 3)), ("3-point", 5e-4))
+
+# An unknown's width is the distance over which its curvature alone would double f.
+MOST_WIDTHS, WIDTHS = 300, 10  # A size of more widths than the first gives way to the second.
+LEAST_EASING = 30  # Over such a shorter step f bends this many times less, unless the bend is noise.
+MOST_ROUNDS = 4  # of shortening. A step across the whole of a narrow well understates its curvature.
 
 
 def fits_float32(value: float) -> bool:
@@ -35,6 +42,8 @@ class Differences:
         self._lower, self._upper = bounds
         self._free = np.flatnonzero(self._lower < self._upper)
         self._mapper = mapper
+        self._caps = np.full(self._lower.shape, np.inf)  # of the sizes
+        self._lowest = math.inf
         self.calls = 0
 
     @property
@@ -54,42 +63,80 @@ class Differences:
         self._scheme = LADDER[self._rung][0]
         return True
 
+    def sizes(self, x: np.ndarray) -> np.ndarray:
+        """max(|x|, 1), or less for a narrow unknown."""
+        return np.clip(self._caps, self._least_sizes(x), np.maximum(np.abs(x), 1))
+
+    def _least_sizes(self, x: np.ndarray) -> np.ndarray:
+        """Shorter steps would get lost in the rounding of x."""
+        return 10 * LADDER[max(self._rung, 1)][1] * np.abs(x)
+
+    def fit_sizes(self, fun: Scalar, x: np.ndarray, value: float, typical: float, budget: float) -> bool:
+        """Shorten the steps that are long against their unknown's width, where f is about `typical`.
+
+        Such differences vanish at a point that is no minimum. Returns whether the steps have changed.
+        """
+        if not self._adaptive:
+            return False
+        step, before, budget = LADDER[max(self._rung, 1)][1], self.sizes(x), self.calls + budget
+        sizes, least = np.maximum(np.abs(x), 1), self._least_sizes(x)
+        which, first, caps = self._free, None, np.full(x.size, np.inf)
+        for _ in range(MOST_ROUNDS):
+            if not 0 < 2 * which.size <= budget - self.calls:
+                break
+            bends = np.zeros(x.size)
+            bends[which] = self._bends(fun, x, value, self._ends(x, step * sizes, "3-point"), which)
+            first = bends if first is None else first
+            eased = (bends > 0) & (LEAST_EASING * bends < first)
+            caps[eased] = sizes[eased]
+            with np.errstate(over="ignore"):
+                widths = np.sqrt(np.minimum(bends / typical, 1)) / step
+            which = np.flatnonzero((widths > MOST_WIDTHS) & (sizes > least))
+            sizes[which] = np.maximum(sizes[which] * WIDTHS / widths[which], least[which])
+        self._caps = caps
+        return bool((np.abs(np.log10(self.sizes(x) / before)) > 1).any())
+
+    def _bends(self, fun: Scalar, x: np.ndarray, value: float, ends: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The second differences of f, with infinity where a sample has left its domain."""
+        (near, far), samples = ends[:, which] - x[which], self._sample(fun, x, ends, which)
+        with np.errstate(all="ignore"):
+            bends = np.abs(2 * near * ((samples[1] - value) * near / far - (samples[0] - value)) / (far - near))
+        return np.where(np.isfinite(samples).all(axis=0), np.nan_to_num(bends), np.inf)
+
     def steps(self, x: np.ndarray) -> np.ndarray:
         """Signed steps, before the bounds have their say. One that would not change x gives way to the default."""
         sign = np.where(x < 0, -1.0, 1.0)
-        default = LADDER[self._rung][1] * sign * np.maximum(np.abs(x), 1)
+        default = LADDER[self._rung][1] * sign * self.sizes(x)
         if self._absolute is None and self._relative is None:
             return default
         given = self._relative * x if self._absolute is None else self._absolute
         return np.where(x + given == x, default, given)
 
-    def gradient(self, fun: Callable[[np.ndarray], Any], x: np.ndarray, value: float) -> np.ndarray:
+    def gradient(self, fun: Scalar, x: np.ndarray, value: float) -> np.ndarray:
         if not (math.isfinite(value) and np.isfinite(x).all()):
             return np.full(x.size, np.nan)
-        ends = self._ends(x)[:, self._free]
-        points = self._points(x, ends)
-        samples = [fun(point) for point in points] if self._mapper is None else list(self._mapper(fun, points))
-        self.calls += ends.size
+        ends = self._ends(x, self.steps(x), self._scheme)
+        samples = self._sample(fun, x, ends, self._free)
 
-        # A step that the objective does not resolve would pass for a zero gradient, or give a random one.
-        unresolved = all(sample == value for sample in samples)
-        too_fine = self._adaptive and (unresolved or all(map(fits_float32, samples)))
+        # A step that the objective does not resolve would pass for a zero gradient, or give a random one. A trial
+        # that is worse than the iterate says nothing of that: it may have met a plateau, or a constant penalty.
+        unresolved, self._lowest = (samples == value).all(), min(self._lowest, value)
+        too_fine = self._adaptive and value == self._lowest and (unresolved or all(map(fits_float32, samples.flat)))
         if too_fine and self.coarsen(1 if unresolved else len(LADDER)):
             return self.gradient(fun, x, value)
 
         grad = np.zeros(x.size)
         with np.errstate(all="ignore"):
-            grad[self._free] = _slopes(ends - x[self._free], np.reshape(samples, ends.shape) - value)
+            grad[self._free] = _slopes((ends - x)[:, self._free], samples - value)
         return grad
 
-    def _ends(self, x: np.ndarray) -> np.ndarray:
+    def _ends(self, x: np.ndarray, h: np.ndarray, scheme: str) -> np.ndarray:
         """Where each variable is moved to: a row for each sample of the scheme."""
-        h = self.steps(x)
-        if self._scheme == "cs":
+        if scheme == "cs":
             return (x + 1j * h)[None]
         below, above = x - self._lower, self._upper - x
         roomier = np.where(above >= below, 1, -1)
-        if self._scheme == "2-point":
+        if scheme == "2-point":
             moves = [np.where((-below <= h) & (h <= above), h, roomier * np.abs(h))]
         else:
             central = np.abs(h) <= np.minimum(below, above)
@@ -97,12 +144,20 @@ class Differences:
             moves = [np.where(central, -h, inward), np.where(central, h, 2 * inward)]
         return np.clip(x + np.array(moves), self._lower, self._upper)
 
-    def _points(self, x: np.ndarray, ends: np.ndarray) -> Iterator[np.ndarray]:
-        for row in ends:
-            for index, end in zip(self._free, row, strict=True):
-                point = x.astype(ends.dtype)
-                point[index] = end
-                yield point
+    def _sample(self, fun: Scalar, x: np.ndarray, ends: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The values of f, a row for each of `ends` and a column for each variable in `which`."""
+        points = _points(x, ends, which)
+        samples = [fun(point) for point in points] if self._mapper is None else list(self._mapper(fun, points))
+        self.calls += len(samples)
+        return np.reshape(samples, (len(ends), which.size))
+
+
+def _points(x: np.ndarray, ends: np.ndarray, which: np.ndarray) -> Iterator[np.ndarray]:
+    for row in ends:
+        for index in which:
+            point = x.astype(ends.dtype)
+            point[index] = row[index]
+            yield point
 
 
 def _slopes(moves: np.ndarray, changes: np.ndarray) -> np.ndarray:

@@ -61,10 +61,10 @@ def meets_ftol(here: Standpoint, previous_value: float, ftol: float) -> bool:
     return abs(previous_value - here.point.value) <= ftol * size and here.sensitivity() <= ftol ** (1 / 3) * size
 
 
-def likely_sizes(x: np.ndarray, x0: np.ndarray) -> list[np.ndarray]:
+def likely_sizes(x: np.ndarray, x0: np.ndarray, usual: np.ndarray | float) -> list[np.ndarray]:
     """An unknown that started at zero and is still small may have a small unit, or may hardly have moved yet."""
     own, unmoved = np.maximum(np.abs(x), np.abs(x0)), (x0 == 0) & (np.abs(x) < UNMOVED)
-    return [np.where(own > 0, own, 1), *([np.where(unmoved, 1, own)] if x[unmoved].any() else [])]
+    return [np.where(own > 0, own, 1), *([np.where(unmoved, usual, own)] if x[unmoved].any() else [])]
 
 
 @np.errstate(all="ignore")

@@ -22,6 +22,7 @@ class Objective:
     def __init__(self, fun: Callable[..., Any], jac: Callable[..., Any] | bool | Differences, args: tuple[Any, ...]):
         self._fun, self._jac, self._args = fun, jac, args
         self.differences = jac if isinstance(jac, Differences) else None
+        self.sample = functools.partial(_sample, fun, args)
         self.njev = 0
         self.is_float32 = True  # whether every value so far could have been computed in float32
 
@@ -41,7 +42,7 @@ class Objective:
             output, grad = _split(output)
         value = _real(output)
         if self.differences:
-            grad = self.differences.gradient(functools.partial(_sample, self._fun, self._args), x, value)
+            grad = self.differences.gradient(self.sample, x, value)
         elif callable(self._jac):
             grad = self._jac(x.copy(), *self._args)
         self.njev += 1

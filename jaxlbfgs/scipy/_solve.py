@@ -14,6 +14,7 @@ from jaxlbfgs.scipy._objective import Objective, Point
 from jaxlbfgs.scipy._stepper import Bounds, Stepper
 
 STALLS = (Status.PRECISION_LIMIT, Status.LINE_SEARCH_FAILED)
+VERDICTS = (*STALLS, Status.CONVERGED, Status.GTOL_REACHED, Status.FTOL_REACHED)
 FLOAT32_SPACING = float(np.finfo(np.float32).eps)
 
 
@@ -43,6 +44,7 @@ class Solve:
         self.stepper = Stepper(x0, bounds, memory, options if limits.gtol is None else options | {"gtol": limits.gtol})
         self.proposal = x0, x0  # the ends of the latest step that the curvature model chose
         self.probed: Point | None = None
+        self.fitted = np.inf  # the value at which the differences were last fitted to the unknowns
 
     def run(self, callback: Callable[[Point], bool] | None) -> Outcome:
         """`callback` sees each iterate, and returns whether to stop."""
@@ -62,6 +64,8 @@ class Solve:
                 status, reopened = Status.STOPPED, False
             else:
                 status, reopened = self._review(status, trial, stepped, moved, stalled)
+                if (reopened or status in VERDICTS) and self._refit():
+                    status, reopened = Status.RUNNING, True
             if status == Status.RUNNING and not self._affordable():
                 status = Status.MAX_EVALUATIONS
             if status != Status.RUNNING:
@@ -91,6 +95,18 @@ class Solve:
             return Status.RUNNING, True
         return status, False
 
+    def _refit(self) -> bool:
+        """Whether the steps of the differences had to change, which voids any verdict on their gradient."""
+        (x, value, _), differences, objective = self.path[-1], self.differences, self.objective
+        typical = max(abs(value), 1e-2 * min(self.path[0].value - value, 1))  # The minimum may be zero.
+        if not (differences and typical and self.fitted - value > 1e-2 * typical):
+            return False
+        self.fitted = value
+        changed = differences.fit_sizes(objective.sample, x, value, typical, self.limits.maxfun - objective.nfev)
+        if changed and differences.is_provisional:
+            differences.coarsen()
+        return changed
+
     def _here(self) -> Standpoint:
         return Standpoint(self.path[-1], self.proposal[1] - self.proposal[0], self.box)
 
@@ -101,9 +117,10 @@ class Solve:
         if self.probed is self.path[-1]:
             return False
         self.probed, here = self.path[-1], self._here()
+        usual = self.differences.sizes(here.point.x) if self.differences else 1
         return all(
             any(self._affordable() and rebounds(here, self.objective(probe)) for probe in probes(here, sizes))
-            for sizes in likely_sizes(here.point.x, self.x0)
+            for sizes in likely_sizes(here.point.x, self.x0, usual)
         )
 
     def _is_unresolved(self, trial: np.ndarray, is_first: bool) -> bool:
@@ -112,7 +129,7 @@ class Solve:
         if self.objective.is_float32 and (self.differences or self.limits.gtol is None):
             # The first trial of a search is always taken: even a tiny step can reveal a flat valley.
             return not is_first and bool((np.abs(trial - x) <= FLOAT32_SPACING * np.abs(x)).all())
-        if not self.differences or (np.abs(trial - x) > FORWARD_STEP * np.maximum(np.abs(x), 1)).any():
+        if not self.differences or (np.abs(trial - x) > FORWARD_STEP * self.differences.sizes(x)).any():
             return False
         # An unknown in a tiny unit gains much from a tiny step.
         return self.differences.is_provisional or not (is_first and grad @ (x - trial) > FLAT_DECREASE * abs(value))

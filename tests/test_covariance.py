@@ -105,6 +105,15 @@ def test_no_numbers_away_from_a_minimum(dense):
         assert np.isnan(flat(found.standard_errors(True))).all() and np.isnan(found.matrix(True)).all()
 
 
+@either_form
+def test_no_numbers_on_a_kink(dense):
+    def fun(x):
+        return jnp.sum((x - np.array([0.1, 3])) ** 2) / 2 + 0.15 * abs(x[0])
+
+    found = jaxlbfgs.covariance(fun, jaxlbfgs.run(fun, np.ones(2)), dense=dense)
+    assert not found.valid and "kink" in found.message
+
+
 @pytest.mark.x32
 def test_a_batch_of_float32_poisson_fits_under_jit():
     def fun(log_rate, counts):

@@ -119,6 +119,22 @@ def one_unknown():
     return jit(functools.partial(jax.jacrev(solved), 0.0))
 
 
+@pytest.mark.x32
+def test_float32_tells_a_kink_beside_strong_curvature_from_rounding_at_an_answer_of_zero():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3))
+
+    def solved(t, y, penalty):
+        result = jaxlbfgs.run(lambda w: jnp.sum((t * y - X @ w) ** 2) + penalty * abs(w).sum(), np.zeros(3))
+        return result.value, abs(result.params).min() < 1e-5
+
+    slopes = jit(jax.vmap(jax.grad(solved, has_aux=True), (None, 0, None)))
+    y = rng.normal(X[:, 1], size=(30, 40))
+    found, at_zero = slopes(1.0, y, 10.0)
+    assert at_zero.sum() > 10 and np.isnan(found[at_zero]).all()
+    assert np.isfinite(slopes(1.0, y - y @ X @ np.linalg.pinv(X), 0.0)[0]).mean() > 0.9  # A few solves fail.
+
+
 def test_a_linear_solve_that_does_not_converge():
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
 

@@ -187,6 +187,10 @@ class Covariance:
 
 _FAULTS = {
     Fault.UNSOLVED: "There is no covariance, because the solve did not converge: see result.message.",
+    Fault.AT_KINK: (
+        "There is no covariance, because the solve ended on a kink of fun, such as that of abs. Express it with l1 or "
+        "bounds, or smooth it."
+    ),
     Fault.NOT_STATIONARY: (
         "There is no covariance, because the point is {distance:.3g} standard errors from the minimum of fun. "
         "Pass the fun and args of the solve, or solve with a tighter tolerance."

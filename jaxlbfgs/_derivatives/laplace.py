@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxlbfgs._derivatives.hessian import Product
 from jaxlbfgs._derivatives.newton import MOST_DRIFT, Newton, Solution, curvature_model
-from jaxlbfgs._derivatives.stationary import ended_well
+from jaxlbfgs._derivatives.stationary import at_kink, ended_well
 from jaxlbfgs._drivers.objective import evaluate
 from jaxlbfgs._method.state import State
 from jaxlbfgs._vectors.program import Program
@@ -27,6 +27,7 @@ class Fault(enum.IntEnum):
     UNSOLVED = 1
     NOT_STATIONARY = 2
     NOT_A_MINIMUM = 3
+    AT_KINK = 4
 
 
 @record
@@ -81,7 +82,12 @@ def _survey(objective: Program, state: State, dense: bool) -> Survey:
         undetermined, minimum = newton.undetermined(newton.solve, ended_well(state))
     decrement = r.dot(step)
     near = decrement <= MOST_DISTANCE**2 + ROUNDING * newton.eps * abs(value)
-    faults = {Fault.UNSOLVED: ~ended_well(state), Fault.NOT_A_MINIMUM: ~minimum, Fault.NOT_STATIONARY: ~near}
+    faults = {
+        Fault.UNSOLVED: ~ended_well(state),
+        Fault.AT_KINK: at_kink(newton),
+        Fault.NOT_A_MINIMUM: ~minimum,
+        Fault.NOT_STATIONARY: ~near,
+    }
     fault = jnp.select(list(faults.values()), [jnp.int32(fault.value) for fault in faults], jnp.int32(0))
     fixed = none
     if box.lower is not None and box.upper is not None:

@@ -168,8 +168,8 @@ class Newton:
     def __init__(self, objective: Program, state: State, like_x: bool = False, g: Vector | None = None):
         self.state, self.walls = state, find_walls(state)
         self.walled = None if self.walls is None else self.walls.any
-        g = state.g if g is None else g
-        self.gradient = zero_where(self.walled, state.problem.box.reduce(state.x, g))  # with the L1 term
+        self.g = state.g if g is None else g
+        self.gradient = zero_where(self.walled, state.problem.box.reduce(state.x, self.g))  # with the L1 term
         self.hessian = Hessian(objective, state, self.walled, hessian_mode(objective, state.x), self._nudge(objective))
         self.eps = max(state.problem.layout.eps, float(jnp.finfo(objective.output_shapes().value.dtype).eps))
         self.tolerances = TOLERANCE_RANGE if like_x and not state.problem.limits.default_rule else (TOLERANCE,) * 2

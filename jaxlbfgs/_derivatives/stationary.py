@@ -1,6 +1,7 @@
 """Whether the iterate of a finished solve is a stationary point of a smooth function, as derivatives assume."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jaxlbfgs._vectors.vector import Vector, each, scalar, select
 MOST_STEP = 1e-2  # The longest Newton step, relative to x, from a point that still counts as a solution.
 JUMP = 10  # At a kink the gradient changes this many times more over one short step than over the next...
 LEAST_SLOPE = 1e-3  # ...and keeps this share of the change, which sets a kink apart from a narrow, smooth valley.
+SUSPICIOUS = 0.1  # The share by which the two changes must differ for a closer look...
+CLOSE = 0.01  # ...whose steps are at last this much shorter.
 ACROSS = 3  # A step of this many times an unknown's size passes a kink at zero.
 
 _BY_VALUE = (Status.FTOL_REACHED, Status.TARGET_REACHED)
@@ -39,30 +42,38 @@ def _is_short(step: Vector, state: State) -> jax.Array:
 def at_kink(newton: Newton) -> jax.Array:
     """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there.
 
-    The first look may move an unknown by far more than its own size, and a gradient that levels off then seems to
-    jump. So a second look must agree, in which none moves much further than across zero.
+    Over a long step a gradient that levels off seems to jump, and curvature can hide a true jump. So a first look
+    only raises the suspicion. In the second no unknown moves much further than across zero, and the third is shorter.
     """
-    state = newton.state
+    state, problem = newton.state, newton.state.problem
+    # Where a start of zero is also the answer, x is only rounding, and steps of its size would see only noise.
+    sizeless = (problem.typical.max_abs() == 0) & (state.x.max_abs() < problem.layout.eps ** (2 / 3))
+    problem = replace(problem, typical=each(lambda typical: jnp.where(sizeless, 1, typical), problem.typical))
     # The model's units are no guide here: a kink looks to it like an unknown with a tiny unit.
-    span, downhill = difference_steps(state.x, state.problem), -each(jnp.sign, newton.gradient)
+    span, downhill = difference_steps(state.x, problem), -each(jnp.sign, newton.gradient)
 
     def weigh(change: Vector) -> jax.Array:
         weighted = each(lambda change, g, span: jnp.where(g * span == 0, 0, change * span), change, downhill, span)
         return weighted.max_abs()
 
-    def look(last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        closer = each(lambda span, x: jnp.where(x == 0, span, jnp.minimum(span, ACROSS * abs(x))), span, state.x)
-        step = downhill * select(last[0] == 0, span, closer)
+    def look(last: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        looks = last[0]
+        reach = span * scalar(jnp.where(looks == 2, CLOSE, 1))
+        closer = each(lambda span, x: jnp.where(x == 0, span, jnp.minimum(span, ACROSS * abs(x))), reach, state.x)
+        step = downhill * select(looks == 0, span, closer)
 
-        def advance(last: Vector, steps: jax.Array) -> tuple[Vector, jax.Array]:
+        def advance(last: tuple[Vector, Vector], steps: jax.Array) -> tuple[tuple[Vector, Vector], jax.Array]:
             g = evaluate(newton.hessian.objective, state.x + step * steps).g
-            return g, weigh(g - last)
+            change = g - last[0]
+            return (g, change), jnp.stack([weigh(change), weigh(change - last[1])])
 
-        first, second = lax.scan(advance, state.g, scalar([1, 2]))[1]
-        return last[0] + 1, (first > JUMP * second) & (weigh(newton.gradient) > LEAST_SLOPE * first)
+        (first, _), (second, bend) = lax.scan(advance, (newton.g, newton.g * 0), scalar([1, 2]))[1]
+        sloped = weigh(newton.gradient) > LEAST_SLOPE * first
+        found = (looks > 0) & sloped & (first > JUMP * second)
+        return looks + 1, ~found & ((looks > 0) | (sloped & (bend > SUSPICIOUS * second))), found
 
     wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)
-    return lax.while_loop(lambda last: (last[0] < 2) & last[1], look, (jnp.int32(0), wanted))[1]
+    return lax.while_loop(lambda last: (last[0] < 3) & last[1], look, (jnp.int32(0), wanted, wanted & False))[2]
 
 
 def stopped_short(newton: Newton) -> jax.Array:

@@ -1,5 +1,6 @@
 """Put a state into words, on the host."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -71,7 +72,7 @@ def describe(state: State) -> str:
 
 def _remarks(problem: Problem, now: Scalars, status: Status) -> Iterator[str]:
     """Likely causes that the status alone does not show."""
-    if status == Status.NOT_FINITE and np.isfinite(now.value):
+    if status == Status.NOT_FINITE and math.isfinite(now.value):
         yield "The value is finite, so look for sqrt or a norm at zero, or NaN in an unused branch of jnp.where."
     if status in (Status.LINE_SEARCH_FAILED, Status.PRECISION_LIMIT):
         if now.non_finite:

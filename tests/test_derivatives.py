@@ -129,18 +129,20 @@ def test_hessians_against_finite_differences():
     assert_allclose(jit(jax.hessian(outputs))(t), expected, atol=2e-5)
 
 
-def test_mixed_and_complex_leaves_of_which_only_some_vary():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_mixed_and_complex_leaves_of_which_only_some_vary(dtype):
     def solved(c):
         def fun(p):
             return jnp.abs(p["z"] * (1 + 2j) - c) ** 2 + jnp.sum((p["narrow"] - 1) ** 2)
 
-        z = jaxlbfgs.run(fun, {"z": 0j, "narrow": np.zeros(2, np.float32), "count": np.arange(2)}).params["z"]
+        z = jaxlbfgs.run(fun, {"z": 0j, "narrow": np.zeros(2, dtype), "count": np.arange(2)}).params["z"]
         return (z**3).imag
 
     def slope_and_curvature(function):
-        return jit(jax.value_and_grad(lambda c: jax.grad(function)(c).real))(1 - 3j)
+        both = jit(jax.value_and_grad(lambda c: jax.grad(function)(c).real))
+        return [both(c) for c in (1 - 3j) * np.exp(1j * np.arange(10))]  # Each leaves another residual of rounding.
 
-    assert_allclose(slope_and_curvature(solved), slope_and_curvature(lambda c: ((c / (1 + 2j)) ** 3).imag), atol=1e-4)
+    assert_allclose(slope_and_curvature(solved), slope_and_curvature(lambda c: ((c / (1 + 2j)) ** 3).imag), atol=1e-3)
 
 
 def test_complex_residuals_that_are_exactly_zero():

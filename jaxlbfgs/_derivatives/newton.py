@@ -177,15 +177,16 @@ class Newton:
         self.solve = jax.jit(self._solve)  # Traced once, however many callers it has.
 
     def _nudge(self, objective: Program) -> Vector:
-        """A move of a few roundings, off the points where JAX's second derivatives are wrong.
+        """A tiny move off the points where JAX's second derivatives are wrong.
 
         An infinite slope at a bound gives NaN even times zero. The curvature of `abs(z) ** 2` comes out as zero
-        where a complex z is exactly zero, as the residuals of a perfect fit often are.
+        where a complex z is exactly zero, as the residuals of a perfect fit often are. Its third derivative has
+        an error of eps / |z|, so a move of a few roundings would not do.
         """
         state, eps = self.state, self.state.problem.layout.eps
         x, nudge = state.x, state.x.full(0)
         if takes_complex_abs(objective):
-            nudge = zero_where(self.walled, _noise(x) * difference_steps(x, state.problem) * (30 * eps ** (2 / 3)))
+            nudge = zero_where(self.walled, _noise(x) * difference_steps(x, state.problem) * eps ** (1 / 3))
         if self.walls is not None:
             hair = each(lambda x, g: jnp.where(jnp.isinf(g), jnp.maximum(eps * abs(x), eps**2), 0), x, state.g)
             nudge += hair * self.walls.inward(x.dtype)

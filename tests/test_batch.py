@@ -1,11 +1,12 @@
 """`vmap` of `run`: whichever way a batch is laid out, each lane gets the answer of its own solve."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
@@ -66,8 +67,9 @@ def test_an_empty_batch():
     assert jax.eval_shape(solve, np.zeros((0, 2))).shape == (0, 2)
 
 
-def test_sharded_lanes_are_not_gathered():
-    sharding = NamedSharding(jax.make_mesh((4,), ("lanes",), (jax.sharding.AxisType.Auto,)), PartitionSpec("lanes"))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_lanes_are_not_gathered(kind):
+    sharding = NamedSharding(jax.make_mesh((4,), ("lanes",), (kind,)), PartitionSpec("lanes"))
     centres = jax.device_put(RNG.normal(size=(64, 2)), sharding)
     solve = jax.vmap(lambda centre: jaxlbfgs.run(bowl, 0 * centre, (centre,), has_aux=True).params)
     compiled = jax.jit(solve).lower(centres).compile()
@@ -110,3 +112,11 @@ def test_lanes_last_is_vmap():
     lanes = RNG.normal(size=(5, 3)), RNG.normal(size=60), jax.random.split(jax.random.key(0), 5), np.arange(5) % 3
     found, expected = (jax.jit(jax.vmap(f, (0, None, 0, 0)))(*lanes) for f in (lanes_last(tangle), tangle))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-12, atol=1e-14), found, expected)
+
+
+def test_lanes_last_keeps_a_check_on_all_lanes_a_branch():
+    def checked(x, count):
+        x, count = eqx.error_if((x, count), x > 9, "too large")
+        return x + eqx.internal.nonbatchable(count)
+
+    assert_array_equal(jax.jit(jax.vmap(lanes_last(checked), (0, None)))(np.arange(3.0), 1), [1, 2, 3])

@@ -12,8 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import qmc
 
 import jaxlbfgs
-from jaxlbfgs import Status, _minima, multistart
+from jaxlbfgs import Status, multistart
+from jaxlbfgs._batches.minima import Ends, by_params, by_value
 from jaxlbfgs._batches.starts import halton
+from tests.problems import rosenbrock
 
 KEY = jax.random.key(0)
 STARTS = np.random.default_rng(0).uniform(-5, 5, (203, 2))  # which four devices cannot share evenly
@@ -144,6 +146,22 @@ def test_sharded_starts_stay_spread_under_jit(kind):
     assert_allclose(found.all.params, multistart(himmelblau, STARTS, (1.0,)).all.params[:20], rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_starts_are_spread_under_set_mesh(kind):
+    def wells(x, centre):
+        return jnp.sum(jnp.where(x > 0, x - centre, x + centre) ** 2)
+
+    def search(centre):
+        return multistart(wells, STARTS[:6], (centre,), precondition=lambda v: jnp.where(v > 0, v, v)).all.params
+
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), (kind,))):
+        centre = jnp.ones(2)
+        lowered = jax.jit(search).lower(centre)
+        assert "manual_computation" in lowered.as_text()
+        assert_allclose(abs(lowered.compile()(centre)), 1)
+        jax.eval_shape(lambda: multistart(lambda x: wells(x, centre), STARTS))
+
+
 def test_sharded_data_stay_sharded():
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
     data = jax.device_put(np.arange(8.0), NamedSharding(mesh, PartitionSpec("rows")))
@@ -205,9 +223,35 @@ def test_best_known_energies(energy, bodies, count, lowest):
 
 def test_grouping_allows_for_units_and_for_the_accuracy_of_a_solve():
     x = np.array([[1e6, 1e-6, 0], [1e6 + 1, 1e-6, 1e-9], [1e6, 2e-6, 0], [1e6, 1e-6, 1]])
-    ends = _minima.Ends(x, np.array([0, 1e-18, 1e-9, 1e-9 + 1e-20]), np.full(4, 1e-10), np.array([0, 1e-18, 0, 0]))
-    assert_array_equal(_minima.by_params(ends, x, 1e-5), [0, 0, 2, 3])
-    assert_array_equal(_minima.by_value(ends, 1e-10), [0, 0, 2, 2])
+    ends = Ends(x, np.array([0, 1e-18, 1e-9, 1e-9 + 1e-20]), np.full(x.shape, 1e-10), np.array([0, 1e-18, 0, 0]))
+    assert_array_equal(by_params(ends, x, 1e-5), [0, 0, 2, 3])
+    assert_array_equal(by_value(ends, 1e-10), [0, 0, 2, 2])
+
+
+def test_the_error_of_a_large_unknown_hides_no_minimum_of_a_small_one():
+    x = np.array([[2e11, 1e-6], [2e11, -1e-6]])
+    assert_array_equal(by_params(Ends(x, np.ones(2), 1e-8 * abs(x), np.zeros(2)), x, 1e-5), [0, 1])
+
+
+def test_the_long_steps_on_a_plateau_hide_no_minimum():
+    x, step = np.array([[-1.0], [1], [6], [7], [8]]), np.array([[1e-6], [1e-6], [0.2], [0.2], [0.2]])
+    first = by_params(Ends(x, np.array([-1, -1, 0, 0, 0]), step, 1e-5 * step[:, 0]), x, 1e-5)
+    assert_array_equal(first, [0, 1, 2, 2, 2])
+
+
+@pytest.mark.x32
+def test_the_long_probe_that_ends_a_solve_hides_no_minimum():
+    starts = np.random.default_rng(0).normal([0, -1, 1, 1, 1, 1, 1], [1] + [0.01] * 6, (20, 7))
+    found = multistart(lambda x: (x[0] ** 2 - 1) ** 2 + rosenbrock(x[1:]), starts, memory=5, devices=one_device())
+    assert_allclose(found.all.value, 3.97394, rtol=1e-5)
+    assert_allclose(np.sort(found.minima().params[:, 0]), [-1, 1], atol=1e-2)
+
+
+def test_a_callback_that_cannot_be_mapped():
+    def simulated(x):
+        return jax.pure_callback(lambda x: (np.sum(np.square(x)), 2 * np.asarray(x)), (x[0], x), x)
+
+    assert multistart(simulated, STARTS[:4], gradient="given", devices=one_device()).all.converged.all()
 
 
 @pytest.mark.parametrize(
@@ -218,6 +262,7 @@ def test_grouping_allows_for_units_and_for_the_accuracy_of_a_solve():
         (np.zeros((0, 2)), {}, ValueError, "no start"),
         ({"a": np.zeros(3), "b": np.zeros(4)}, {}, ValueError, r"starts\['b'\] has a leading axis of 4"),
         ([[0, 1], [2]], {}, ValueError, "differ in length"),
+        (list(STARTS[:3]), {}, ValueError, r"jnp.stack\(starts\)"),
         (np.zeros(2), {}, IndexError, "runs over the starts"),
         (STARTS, {"key": KEY}, ValueError, "samples"),
         (STARTS[0], {"samples": 4, "bounds": (0, 1)}, TypeError, "key="),

@@ -17,7 +17,7 @@ from jaxlbfgs._drivers.loop import Task, iterate, with_problem
 from jaxlbfgs._drivers.result import Result
 from jaxlbfgs._method.state import State
 from jaxlbfgs._vectors.program import Program
-from jaxlbfgs._vectors.sharding import manual_axes, may_be_split
+from jaxlbfgs._vectors.sharding import manual_axes, may_be_split, mesh_of
 from jaxlbfgs._vectors.vector import by_platform, entry
 
 Axes = Sequence[tuple[bool, ...]]  # for each array of a task, which of the batch's axes it has
@@ -30,14 +30,22 @@ def advance(objective: Program, state: State, iterations: jax.Array, evaluations
     programs = filter(None, (objective, state.problem.precondition))
     # An effect may be a collective over the axis of a `vmap`, which needs all its lanes at once.
     if _on_mesh(arrays) or any(program.code.jaxpr.effects for program in programs):
-        end = iterate(task)
+        with _in_context(arrays):
+            end = iterate(task)
     else:
         end = _Batch(structure).over((), [()] * len(arrays))(*arrays)
     return Result.of(with_problem(end, state.problem), objective.output_shapes().value.dtype)
 
 
 def _on_mesh(arrays: Sequence[jax.Array]) -> bool:
-    return bool(manual_axes()) or any(map(may_be_split, arrays))
+    """Inside `vmap`, a type does not show that the lanes are split along an explicit axis, but only the mesh."""
+    return bool(manual_axes()) or any(may_be_split(a) or mesh_of(a) for a in arrays)
+
+
+def _in_context(arrays: Sequence[jax.Array]) -> Any:
+    """To map a loop along an explicit axis, `vmap` needs its mesh to have been set."""
+    meshes = (jax.sharding.get_abstract_mesh(), *filter(None, map(mesh_of, arrays)))
+    return jax.sharding.use_abstract_mesh(next((mesh for mesh in meshes if not mesh.empty), meshes[0]))
 
 
 class _Batch:

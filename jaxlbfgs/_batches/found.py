@@ -16,6 +16,18 @@ from jaxlbfgs._vectors.leaves import is_traced
 from jaxlbfgs._vectors.record import record, static
 
 
+def _remaining(state: State) -> tuple[list[jax.Array], jax.Array]:
+    """The size of the solver's next step in each unknown, and the decrease that it expects. Zeros if it cannot tell."""
+    layout, now = state.problem.layout, state.scalars
+    decrease = jnp.abs(now.search.slope)
+    # A probe is far too long on purpose, and the step that stalled may be too short. This is their geometric mean.
+    share = jnp.where(now.watch.stalls > 0, jnp.fmin(jnp.sqrt(now.watch.promise / decrease), 1), 1)
+    parts = layout.unpack(state.direction.astype(layout.dtype) * (share * now.length))
+    step = [leaf.to_real(part).astype(jnp.bfloat16) for leaf, part in zip(layout.leaves, parts, strict=True)]
+    known = state.model.pairs > 0
+    return jax.tree.map(lambda a: jnp.where(known & jnp.isfinite(a), jnp.abs(a), 0), (step, share * decrease))
+
+
 @record
 class Solves:
     """The end of each solve, in the order of the starts. Every array has a leading axis."""
@@ -23,7 +35,7 @@ class Solves:
     _layout: Layout = static()
     _params: list[jax.Array]
     _carried: list[jax.Array]
-    _step: jax.Array
+    _step: list[jax.Array]
     _decrease: jax.Array
     value: jax.Array
     converged: jax.Array
@@ -35,11 +47,8 @@ class Solves:
     def of(cls, state: State, value_dtype: Any) -> Self:
         """One solve, without the leading axis."""
         layout, now = state.problem.layout, state.scalars
-        step, decrease = state.direction.max_abs() * now.length, jnp.abs(now.search.slope)
-        known = (state.model.pairs > 0) & jnp.isfinite(step + decrease)
-        remaining = jnp.where(known, step, 0), jnp.where(known, decrease, 0)
         outcome = now.value.astype(value_dtype), is_converged(now.status), now.status, now.iterations, now.evaluations
-        return cls(layout, layout.unpack(state.x), state.problem.carried, *remaining, *outcome)
+        return cls(layout, layout.unpack(state.x), state.problem.carried, *_remaining(state), *outcome)
 
     @property
     def params(self) -> PyTree:
@@ -102,8 +111,8 @@ class Found:
         order = np.flatnonzero(solves.converged)
         first = order = order[np.argsort(value[order], kind="stable")]
         if len(order):
-            x, starts = (_as_rows(leaves, order) for leaves in (solves._params, self._starts))
-            ends = minima.Ends(x, value[order], solves._step[order], solves._decrease[order])
+            x, step, starts = (_as_rows(leaves, order) for leaves in (solves._params, solves._step, self._starts))
+            ends = minima.Ends(x, value[order], step, solves._decrease[order])
             eps = max(layout.eps, float(jnp.finfo(solves.value.dtype).eps))
             values = minima.by_value(ends, eps ** (2 / 3) if rtol is None else rtol)
             points = (

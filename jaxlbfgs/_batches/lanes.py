@@ -133,6 +133,10 @@ class _Interpreter:
         array = _stored(value.array) if self._cost(value) and math.prod(own) < math.prod(shape) else value.array
         return lax.broadcast_in_dim(array, (*shape, self.width), (*axes, len(shape)))
 
+    def _like(self, values: list[Any], others: list[Any]) -> list[Any]:
+        """`values`, with lanes wherever `others` have them."""
+        return [_Lanes(self._spread(v)) if _is_lanes(o) else v for v, o in zip(values, others, strict=True)]
+
     def _apply(self, equation: JaxprEqn, values: list[Any]) -> list[Any]:
         if not any(map(_is_lanes, values)):
             return _bind(equation, *values)
@@ -170,15 +174,18 @@ class _Interpreter:
         return self._by_vmap(equation, values)
 
     def _by_vmap(self, equation: JaxprEqn, values: list[Any]) -> list[Any]:
-        """JAX's own rule. Only a custom one can make a result that is the same in all lanes, as `any_lane` does."""
-        bind, axes = functools.partial(_bind, equation), [-1 if _is_lanes(value) else None for value in values]
-        arrays = [value.array if _is_lanes(value) else value for value in values]
-        if equation.primitive.name == "custom_vmap_call":
-            try:
-                return jax.vmap(bind, axes, None)(*arrays)
-            except ValueError:  # A result has lanes.
-                pass
-        return [self._fused(array, self._cost(*values))[0] for array in jax.vmap(bind, axes, -1)(*arrays)]
+        """JAX's own rule. A result that it leaves the same in all lanes stays so, since branches rest on that:
+        those on `any_lane`, and those by which Equinox and Diffrax raise their errors."""
+        axes, shared = [-1 if _is_lanes(value) else None for value in values], {}
+
+        def bind(*arrays: Any) -> dict[int, Any]:
+            outputs, mapped = dict(enumerate(_bind(equation, *arrays))), type(arrays[axes.index(-1)])
+            shared.update({i: output for i, output in outputs.items() if type(output) is not mapped})
+            return {i: output for i, output in outputs.items() if i not in shared}
+
+        own = jax.vmap(bind, axes, -1)(*(value.array if _is_lanes(value) else value for value in values))
+        cost = self._cost(*values)
+        return [self._fused(own[i], cost)[0] if i in own else shared[i] for i in range(len(equation.outvars))]
 
     def _reduce(self, combine: Any, axes: Sequence[int], values: list[Any]) -> list[Any]:
         operands, totals = values[: len(values) // 2], values[len(values) // 2 :]
@@ -198,27 +205,26 @@ class _Interpreter:
         if platforms := params.get("branches_platforms"):
             on_cpu = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
             return self.call(params["branches"][on_cpu], operands)
+        branches = [jax.jit(functools.partial(self.call, branch)) for branch in params["branches"]]  # traced once
+        ends = [jax.eval_shape(branch, operands) for branch in branches]
 
-        def take(branch: Any, *operands: Any) -> list[Any]:
-            return [_Lanes(self._spread(value)) for value in self.call(branch, operands)]
+        def take(branch: Any, operands: list[Any]) -> list[Any]:
+            return functools.reduce(self._like, ends, branch(operands))
 
-        return lax.switch(index, [functools.partial(take, branch) for branch in params["branches"]], *operands)
+        return lax.switch(index, [functools.partial(take, branch) for branch in branches], operands)
 
     def _loop(self, params: Any, values: list[Any]) -> list[Any] | None:
         """None if the lanes may disagree on whether to go on."""
         tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         body = jax.jit(functools.partial(self.call, params["body_jaxpr"]))  # traced once for each set of lanes
 
-        def like(values: list[Any], others: list[Any]) -> list[Any]:
-            return [_Lanes(self._spread(v)) if _is_lanes(o) else v for v, o in zip(values, others, strict=True)]
-
         def trip(carry: list[Any]) -> list[Any]:
-            return like(body([*values[tested:fixed], *carry]), carry)
+            return self._like(body([*values[tested:fixed], *carry]), carry)
 
         def going(carry: list[Any]) -> Any:
             return self.call(params["cond_jaxpr"], [*values[:tested], *carry])[0]
 
         carry = values[fixed:]
         while list(map(_is_lanes, after := jax.eval_shape(trip, carry))) != list(map(_is_lanes, carry)):
-            carry = like(carry, after)
+            carry = self._like(carry, after)
         return None if _is_lanes(jax.eval_shape(going, carry)) else lax.while_loop(going, trip, carry)

@@ -14,14 +14,17 @@ class Ends(NamedTuple):
 
     x: np.ndarray
     value: np.ndarray
-    step: np.ndarray  # the max-norm of the step that the solver would take next
+    step: np.ndarray  # for each unknown, the size of the step that the solver would take next
     decrease: np.ndarray  # what it would expect of that step
 
 
 def by_params(ends: Ends, starts: np.ndarray, rtol: float) -> np.ndarray:
     """For each solve, the first that ended within its radius. That one is lower, and so the more accurate."""
-    step = np.maximum(ends.step, np.quantile(ends.step, 0.9, method="lower"))  # One may be small by chance.
-    radius = 2 * (rtol * (np.abs(ends.x) + FLOOR * np.median(np.abs(starts), axis=0)) + MARGIN * step[:, None])
+    # A plateau's long steps say nothing of a minimum at another value, so an estimate holds only within its level.
+    level = by_value(ends._replace(decrease=MARGIN * _usual(ends.decrease, np.zeros(len(ends.x), int))), rtol)
+    typical = np.median(np.abs(starts), axis=0)
+    near_by_rtol = 2 * rtol * (np.abs(ends.x) + FLOOR * typical)
+    radius = near_by_rtol + 2 * MARGIN * _error(ends, typical, level)
     # Only neighbours along one direction are compared, so a million solves do not take a million squared steps.
     size = np.abs(ends.x).mean(axis=0) + radius.mean(axis=0)
     weights = np.random.default_rng(0).uniform(1, 2, size.shape) / np.where(size > 0, size, 1)
@@ -33,8 +36,23 @@ def by_params(ends: Ends, starts: np.ndarray, rtol: float) -> np.ndarray:
         if first[i] < 0:
             near = order[low[i] : high[i]]
             near = near[first[near] < 0]
-            first[near[(np.abs(ends.x[near] - ends.x[i]) <= radius[near]).all(axis=1)]] = i
+            allowed = np.where((level[near] == level[i])[:, None], radius[near], near_by_rtol[near])
+            first[near[(np.abs(ends.x[near] - ends.x[i]) <= allowed).all(axis=1)]] = i
     return first
+
+
+def _error(ends: Ends, typical: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """For each unknown, the largest part of the step: as it is, or in the unknowns' own units if that is less."""
+    unit = np.abs(ends.x) + typical
+    unit[unit == 0] = 1
+    absolute, relative = (_usual(step.max(axis=1), level)[:, None] for step in (ends.step, ends.step / unit))
+    return np.minimum(absolute, relative * unit)
+
+
+def _usual(estimates: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """`estimates`, of which one may be small by chance, raised to the ninth decile of its `group`. Groups are runs."""
+    first, last = np.searchsorted(group, group), np.searchsorted(group, group, "right") - 1
+    return np.maximum(estimates, estimates[np.lexsort((estimates, group))][last - (last - first) // 10])
 
 
 def by_value(ends: Ends, rtol: float) -> np.ndarray:

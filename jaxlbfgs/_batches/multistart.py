@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxlbfgs._batches.found import Found, Solves
 from jaxlbfgs._batches.pool import write_rows
-from jaxlbfgs._batches.search import Outcome, Search, rank, result_of, run_search
+from jaxlbfgs._batches.search import Outcome, Search, for_each_device, rank, result_of, run_search
 from jaxlbfgs._batches.starts import read_point, read_starts, sample_starts
 from jaxlbfgs._derivatives.implicit import differentiable
 from jaxlbfgs._derivatives.linear_maps import motion, undefined
@@ -90,10 +90,16 @@ def multistart(
 
     fixed = lax.stop_gradient(cacheable(objective, given.trial))
     search = Search.of(fixed, lax.stop_gradient(request), lax.stop_gradient(points), devices)
+
+    def programs(given: State, args: Any) -> tuple[Program, Program | None]:
+        again = cacheable(trace_objective(fun, given, args, has_aux, gradient), given.trial)
+        return again, read_options(layout, None, precondition=options.get("precondition")).precondition
+
+    local = for_each_device(fixed, search, programs, given, args)
     if refine is None or refine >= points.count:
-        best, solves = run_search(fixed, search, progress)
+        best, solves = run_search(*local, progress)
     else:
-        best, solves = _screened(fixed, search, screen, refine, progress)
+        best, solves = _screened(*local, screen, refine, progress)
     result = call_compiled(result_of, fixed, search, best)
     if is_traced(inputs := (objective, request, points)):
         winner = call_compiled(_state_at, fixed, replace(search, request=request, starts=points), best.start)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxlbfgs._batches.devices import choose_mesh
+from jaxlbfgs._batches.devices import choose_mesh, retraced
 from jaxlbfgs._batches.found import Solves
-from jaxlbfgs._batches.plan import plan
+from jaxlbfgs._batches.plan import Plan, plan
 from jaxlbfgs._batches.pool import Pool, Work, empty_rows, write_rows
 from jaxlbfgs._batches.starts import Starts
 from jaxlbfgs._drivers.loop import Task, with_problem
@@ -53,11 +53,13 @@ class Search:
     starts: Starts
     mesh: Any = static()  # whose devices share the starts, or None for one device
     on_cpu: bool = static()
+    one_by_one: bool = static()
 
     @staticmethod
     def of(objective: Program, request: Request, starts: Starts, devices: Sequence[Any] | None) -> "Search":
         mesh = choose_mesh(starts, (objective, request), devices)
-        return Search(request, starts, mesh, (devices[0].platform if devices else jax.default_backend()) == "cpu")
+        platform = devices[0].platform if devices else jax.default_backend()
+        return Search(request, starts, mesh, on_cpu=platform == "cpu", one_by_one=False)
 
     def state(self, objective: Program, index: jax.Array) -> State:
         """The solve from one start, before its first evaluation."""
@@ -70,7 +72,22 @@ class Search:
         return math.ceil(self.starts.count / (self.mesh.size if self.mesh else 1))
 
 
+def for_each_device(objective: Program, search: Search, trace: Any, *inputs: Any) -> tuple[Program, Search]:
+    """Both, as the devices of the user's mesh can run them. `trace(*inputs)` gives the objective and preconditioner."""
+    if not isinstance(search.mesh, AbstractMesh):
+        return objective, search
+    if (local := retraced(search.mesh, (objective, search.request.precondition), trace, *inputs)) is None:
+        return objective, replace(search, mesh=None)
+    return local[0], replace(search, request=replace(search.request, precondition=local[1]))
+
+
 def run_search(objective: Program, search: Search, progress: bool) -> Outcome:
+    with contextlib.suppress(NotImplementedError):  # from `vmap`, as for a `pure_callback` without a `vmap_method`
+        return _run(objective, search, progress)
+    return _run(objective, replace(search, one_by_one=True), progress)
+
+
+def _run(objective: Program, search: Search, progress: bool) -> Outcome:
     if is_traced((objective, search)) or spans_processes((objective, search)):
         return call_compiled(_WATCHED if progress else _in_one_program, objective, search)
     if isinstance(search.mesh, Mesh):
@@ -139,7 +156,8 @@ def _work(objective: Program, search: Search) -> tuple[Work, jax.Array]:
 
     chosen = plan(jax.eval_shape(fetch, first), search.share, [False] * len(objective.data), search.on_cpu)
     # `lanes_last` does not keep track of what varies inside the user's own `shard_map`.
-    work = Work(chosen._replace(lanes_last=False) if varying((objective, search)) else chosen, fetch, keep)
+    chosen = chosen._replace(lanes_last=False) if varying((objective, search)) else chosen
+    work = Work(Plan(1) if search.one_by_one else chosen, fetch, keep)
     return work, first
 
 

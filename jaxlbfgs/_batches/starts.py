@@ -34,6 +34,11 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
         raise TypeError(f"starts is a {type(starts).__name__}. Pass its params, with a leading axis of starts.")
     if isinstance(starts, numbers.Integral):
         raise TypeError(f"starts must be points. For {starts} in the bounds, pass one point and samples={starts}.")
+    if _is_list_of_vectors(starts):
+        raise ValueError(
+            f"starts is a list of {len(starts)} arrays, which has two readings. If each is one point, pass "
+            "jnp.stack(starts). If each holds the starts of one parameter, pass tuple(starts)."
+        )
     flat, tree = jax.tree.flatten(starts, is_leaf=_is_list_of_numbers)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(starts, _is_list_of_numbers)]
     first = None
@@ -70,6 +75,13 @@ def _is_list_of_numbers(node: Any) -> bool:
         return isinstance(part, numbers.Number) or (type(part) in (list, tuple) and all(map(is_row, part)))
 
     return type(node) is list and bool(node) and is_row(node)
+
+
+def _is_list_of_vectors(starts: PyTree) -> bool:
+    """As a tree, a list of points would be read transposed, and `x[0]` in the objective would not notice."""
+    if type(starts) is not list or len(starts) < 2 or not all(map(is_array, starts)):
+        return False
+    return all(part.ndim == 1 and part.shape == starts[0].shape for part in starts)
 
 
 def _as_array(leaf: Any, path: str) -> Any:

@@ -71,7 +71,7 @@ def test_an_empty_batch():
 def test_sharded_lanes_are_not_gathered(kind):
     sharding = NamedSharding(jax.make_mesh((4,), ("lanes",), (kind,)), PartitionSpec("lanes"))
     centres = jax.device_put(RNG.normal(size=(64, 2)), sharding)
-    solve = jax.vmap(lambda centre: jaxlbfgs.run(bowl, 0 * centre, (centre,), has_aux=True).params)
+    solve = jax.vmap(lambda centre: jaxlbfgs.run(bowl, 0 * centre, (centre,), has_aux=True, memory=3).params)
     compiled = jax.jit(solve).lower(centres).compile()
     assert "all-gather" not in compiled.as_text()
     assert_allclose(compiled(centres), centres, atol=1e-5)

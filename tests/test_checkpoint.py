@@ -152,6 +152,12 @@ def test_custom_nodes_need_a_template(path, build):
         jaxlbfgs.load(path)
 
 
+def test_objects_that_have_a_shape_come_from_the_template(path):
+    params = {"x": START, "names": np.array(["a", "b"]), "dtype": np.dtype("f4")}
+    jaxlbfgs.save(path, state := jaxlbfgs.init(params))
+    assert_identical(jaxlbfgs.load(path, like=params), state)
+
+
 def test_custom_nodes_in_aux(path):
     aux = Pair(np.ones(2), np.ones(1))
     state = jaxlbfgs.init(START, aux=aux)

@@ -169,6 +169,18 @@ def test_sharded_data_stay_sharded():
     assert_allclose(found.all.params, np.sqrt(3.5) * np.array([-1, 1, 1]), rtol=1e-6)
 
 
+def test_an_objective_with_a_mesh_of_its_own():
+    def fun(x):
+        def part(x, data):
+            return jax.lax.psum(jnp.sum((x - data) ** 2), "rows")
+
+        mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+        specs = PartitionSpec(), PartitionSpec("rows")
+        return jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=PartitionSpec())(x, np.arange(8.0))
+
+    assert_allclose(multistart(fun, [-1, 1]).all.params, 3.5)
+
+
 def test_memory_does_not_grow_with_the_states_of_a_million_starts():
     search = jax.jit(lambda starts: multistart(lambda x: jnp.sum(jnp.cos(x)), starts).all.value)
     starts = jax.ShapeDtypeStruct((10**6, 50), float)

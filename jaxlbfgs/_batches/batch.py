@@ -1,8 +1,10 @@
 """Advance one solve, or under `vmap` a batch of them, laid out as suits the machine."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -28,24 +30,39 @@ def advance(objective: Program, state: State, iterations: jax.Array, evaluations
     task = Task(objective, state, iterations, evaluations)
     arrays, structure = jax.tree.flatten(task)
     programs = filter(None, (objective, state.problem.precondition))
+    if mesh := next(filter(None, map(mesh_of, arrays)), None):
+        end = _along_explicit_axes(task, mesh)
     # An effect may be a collective over the axis of a `vmap`, which needs all its lanes at once.
-    if _on_mesh(arrays) or any(program.code.jaxpr.effects for program in programs):
-        with _in_context(arrays):
-            end = iterate(task)
+    elif _on_mesh(arrays) or any(program.code.jaxpr.effects for program in programs):
+        end = iterate(task)
     else:
         end = _Batch(structure).over((), [()] * len(arrays))(*arrays)
     return Result.of(with_problem(end, state.problem), objective.output_shapes().value.dtype)
 
 
 def _on_mesh(arrays: Sequence[jax.Array]) -> bool:
-    """Inside `vmap`, a type does not show that the lanes are split along an explicit axis, but only the mesh."""
-    return bool(manual_axes()) or any(may_be_split(a) or mesh_of(a) for a in arrays)
+    return bool(manual_axes()) or any(map(may_be_split, arrays))
 
 
-def _in_context(arrays: Sequence[jax.Array]) -> Any:
-    """To map a loop along an explicit axis, `vmap` needs its mesh to have been set."""
-    meshes = (jax.sharding.get_abstract_mesh(), *filter(None, map(mesh_of, arrays)))
-    return jax.sharding.use_abstract_mesh(next((mesh for mesh in meshes if not mesh.empty), meshes[0]))
+def _along_explicit_axes(task: Task, mesh: Any) -> State:
+    """Inside `vmap`, no type shows that the lanes are split. If they are, JAX maps a loop only under their mesh, and
+    will not read an array that they share at an index that they do not."""
+    with jax.sharding.use_abstract_mesh(mesh) if jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext():
+        model = _in_every_lane(task.state.model, jax.tree.leaves(task))
+        return iterate(task._replace(state=replace(task.state, model=model)))
+
+
+@custom_vmap
+def _in_every_lane(tree: Any, arrays: list[jax.Array]) -> Any:
+    """`tree`; under `vmap`, with a copy for each lane of `arrays`."""
+    return tree
+
+
+@_in_every_lane.def_vmap
+def _in_every_lane_batched(size: int, mapped: Any, tree: Any, arrays: list[jax.Array]) -> tuple[Any, Any]:
+    axes = jax.tree.map(lambda has: 0 if has else None, tuple(mapped))
+    tree = jax.vmap(lambda tree, _: tree, axes)(tree, arrays)
+    return _in_every_lane(tree, arrays), jax.tree.map(lambda _: True, tree)
 
 
 class _Batch:

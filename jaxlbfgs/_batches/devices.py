@@ -10,13 +10,15 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxlbfgs._batches.starts import Starts
 from jaxlbfgs._vectors.leaves import is_traced
-from jaxlbfgs._vectors.program import join, split
+from jaxlbfgs._vectors.program import Program, join, split
 from jaxlbfgs._vectors.sharding import NO_AXES, gathered, manual_axes, mesh_of, split_sharding
 
 
-def choose_mesh(starts: Starts, shared: Any, devices: Sequence[Any] | None) -> Any:
-    """The user's abstract mesh, a concrete one of our own, or None. `shared` is what every solve reads."""
+def choose_mesh(objective: Program, request: Any, starts: Starts, devices: Sequence[Any] | None) -> Any:
+    """The user's abstract mesh, a concrete one of our own, or None."""
+    shared = objective, request
     on_mesh = _mesh_in_types((starts, shared)) is not None
+    on_mesh |= not objective.output_shapes().value.sharding.mesh.empty  # as after a `shard_map` of its own
     if devices is not None:
         if not (isinstance(devices, Sequence) and devices and all(isinstance(d, jax.Device) for d in devices)):
             raise TypeError(f"devices must be a list of one or more of jax.devices(), not {devices!r}.")
@@ -41,7 +43,7 @@ def retraced(mesh: Any, programs: Any, trace: Callable[..., Any], *inputs: Any) 
     def probe(arrays: list[jax.Array]) -> None:
         again = trace(*join(skeleton, arrays))
         if list(map(np.shape, jax.tree.leaves(again))) == list(map(np.shape, data := jax.tree.leaves(programs))):
-            found.append(jax.tree.structure(again).unflatten(data))
+            found.append(jax.tree.unflatten(jax.tree.structure(again), data))
 
     mapped = jax.shard_map(probe, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
     # The function may close over an array with explicit axes, or use the mesh itself.

@@ -108,8 +108,8 @@ def _mismatches(node: Node, like: PyTree, batch: tuple[int, ...]) -> Iterator[st
         fits = like is not None and not _is_leaf(like)
     elif node["kind"] == "array":
         fits = is_numeric
-    else:
-        fits = (like is None or _is_leaf(like)) and not hasattr(like, "shape")
+    else:  # An array of strings has a shape too, and so has a dtype.
+        fits = (like is None or _is_leaf(like)) and (not hasattr(like, "shape") or type(like).__name__ == saved)
     if not fits:
         yield f"is of type {type(like).__name__}, but the file has {saved} there"
     if node["kind"] == "array" and np.shape(like) not in (tuple(node["shape"]), (*batch, *node["shape"])):

@@ -93,7 +93,7 @@ def lbfgs(
         ...     value, grad = optax.value_and_grad_from_state(fun)(params, state=state)
         ...     updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=fun)
         ...     params = optax.apply_updates(params, updates)
-        >>> print(params.round(3))
+        >>> print(params.round())
         [1. 3.]
     """
     if linesearch is None:

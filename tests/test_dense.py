@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import lsq_linear, rosen_der
 
 from jaxlbfgs import ask, init, run, tell
+from jaxlbfgs._method.dense import Bfgs
 from tests.problems import quadratic, random_quadratic, rosenbrock
 
 SIZE = 6
@@ -24,11 +25,14 @@ def iterates(gradient, value, count, **options):
     return seen
 
 
-def test_bfgs_is_lbfgs_with_unlimited_memory():
+def test_bfgs_without_self_scaling_is_lbfgs_with_unlimited_memory(monkeypatch):
+    monkeypatch.setattr(Bfgs, "_growth", lambda *_: 1.0)
+    jax.clear_caches()
     dense, limited = (
         np.array([result.params for result, _ in iterates(rosen_der, rosenbrock, 12, **options)])
         for options in ({"method": "bfgs"}, {"memory": 20})
     )
+    jax.clear_caches()
     assert_allclose(dense, limited, atol=1e-7)
 
 

@@ -313,3 +313,12 @@ def test_ftol_ignores_steps_that_were_cut_short(fun, gradient_of):
 def test_ftol_from_the_answer():
     answer = solve(bowl, START, gtol=0).params
     assert solve(bowl, answer, ftol=1e-4, trace=40).converged
+
+
+@both_dtypes
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_unknown_in_an_odd_unit_that_starts_at_zero(dtype, unit):
+    features = np.stack([TIMES / 10, NOISE], axis=1)
+    data, raw = np.sin(TIMES) + NOISE, (features * [1, unit] / unit**0.5).astype(dtype)
+    result = solve(lambda w: jnp.sum((raw @ w - data.astype(dtype)) ** 2), (0, 0), dtype)
+    assert_allclose(result.value, np.linalg.lstsq(features, data)[1][0], rtol=1e-5)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxlbfgs
-from jaxlbfgs import Status, _eager, _monitor, _traced
+from jaxlbfgs import Status
+from jaxlbfgs._watching import eager, monitor, traced
 from tests.problems import ROSENBROCK_START as START
 from tests.problems import rosenbrock
 
@@ -31,8 +32,8 @@ def last_line(text):
 @pytest.fixture
 def short_stretches(monkeypatch):
     """Pause after every evaluation, as a slow objective would make a solve do."""
-    monkeypatch.setattr(_monitor, "STRETCH_SECONDS", 0)
-    _eager._pace.cache_clear()
+    monkeypatch.setattr(monitor, "STRETCH_SECONDS", 0)
+    eager._pace.cache_clear()
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def test_pauses_change_nothing(request):
 
 
 def test_a_repeated_solve_starts_at_the_pace_it_has_learnt(monkeypatch):
-    monkeypatch.setattr(_monitor, "STRETCH_SECONDS", 1e6)
+    monkeypatch.setattr(monitor, "STRETCH_SECONDS", 1e6)
     solve()
-    calls, call = [], _eager.call_compiled
-    monkeypatch.setattr(_eager, "call_compiled", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
+    calls, call = [], eager.call_compiled
+    monkeypatch.setattr(eager, "call_compiled", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
     assert solve().converged
     assert len(calls) == 1
 
@@ -151,7 +152,7 @@ def test_under_jit_each_execution_has_its_own_bar_and_calls(capsys):
         line = last_line(capsys.readouterr().err)
         assert "9it" in line
         assert "STOPPED" in line
-    assert not _traced._sessions
+    assert not traced._sessions
 
 
 def test_under_vmap_the_callback_sees_and_stops_single_solves():
@@ -225,7 +226,7 @@ def test_ctrl_c_at_the_last_iterate_is_not_swallowed(ctrl_c):
 def test_ctrl_c_under_vmap(ctrl_c):
     # The callback may run on another thread, from which a signal would arrive after an unknown delay.
     def callback(result):
-        if result.iterations == 3 and not any(s.interrupt.error for s in _traced._sessions.values()):
+        if result.iterations == 3 and not any(s.interrupt.error for s in traced._sessions.values()):
             signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
 
     with pytest.raises(KeyboardInterrupt) as caught:

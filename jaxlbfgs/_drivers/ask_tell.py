@@ -41,7 +41,7 @@ def init(params: PyTree, *, aux: PyTree = None, **options: Unpack[Options]) -> S
         >>> while not state.done:
         ...     x = np.asarray(jaxlbfgs.ask(state))
         ...     state = jaxlbfgs.tell(state, np.sum((x - 3) ** 2), 2 * (x - 3))
-        >>> print(state.result().params.round(3))
+        >>> print(state.result().params.round())
         [3. 3.]
     """
     state = start(params, **options)

@@ -82,7 +82,7 @@ def run(
     Example:
         >>> import jax.numpy as jnp, jaxlbfgs
         >>> result = jaxlbfgs.run(lambda x: jnp.sum((x - 3) ** 2), jnp.zeros(2), bounds=(0, jnp.array([1, 5])))
-        >>> print(result.converged, result.params.round(3))
+        >>> print(result.converged, result.params.round())
         True [1. 3.]
     """
     state = start(

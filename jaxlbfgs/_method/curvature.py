@@ -33,14 +33,16 @@ class Pair(NamedTuple):
 
     s: Vector
     y: Vector
+    length: jax.Array  # the model's own step was `length * s`, if no wall was met
+    descent: jax.Array  # minus the slope of the direction searched, in the model's units
     y_unit: jax.Array  # the change of gradient is `y_unit * y`
     weight: jax.Array  # the secant condition reads H y = weight * s
     sy: jax.Array  # s . y
     sg: jax.Array  # s . Gradient.g
     sDs: jax.Array  # s . s / D, for the model's diagonal D
     yDy: jax.Array  # y . D y, or y . precondition(y)
-    length: jax.Array  # the model's own step was `length * s`, if no wall was met
-    descent: jax.Array  # minus the slope of the direction searched, in the model's units
+    lag: jax.Array  # the usual |g| / |y|, entry by entry: `odd_units` explains it
+    slight: jax.Array  # whether the step could lower f only by very little
     usable: jax.Array  # whether it comes from an accepted step, and has positive curvature
 
     @property

@@ -11,7 +11,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import diagonal
+from jaxlbfgs._method import diagonal, odd_units
 from jaxlbfgs._method.curvature import Conjugation, Gradient, Pair, Preconditioner
 from jaxlbfgs._vectors.control import together
 from jaxlbfgs._vectors.record import record
@@ -57,6 +57,7 @@ class Bfgs:
         weight = jnp.where(pair.usable, pair.weight, 0)
         Cy = _times(self.C, y) * rescale
         u = s * ((weight / lesson.gain + y.dot(Cy)) / 2) - Cy
+        D = lesson.teach(self.D, pair, precondition)
         return replace(
             self,
             V=self.V - _outer(_times(self.V, y), s),
@@ -65,7 +66,7 @@ class Bfgs:
             y=select(moved, y, self.y),
             weight=jnp.where(moved, weight, self.weight),
             pairs=self.pairs + pair.usable.astype(jnp.int32),
-            D=lesson.teach(self.D, pair, precondition),
+            D=odd_units.wake(D, moved & (self.pairs > 0), pair, gradient, precondition),
             gain=lesson.gain,
         )
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlbfgs._method import diagonal
+from jaxlbfgs._method import diagonal, odd_units
 from jaxlbfgs._method.curvature import Conjugation, Gradient, Pair, Preconditioner
 from jaxlbfgs._vectors import vector
 from jaxlbfgs._vectors.control import together
@@ -71,13 +71,14 @@ class Lbfgs:
         written = (slots == self.head) & moved
         on_y0 = jnp.where(slots == newest, 1, entry(self.R, newest, axis=1))
         column = jnp.where(pair.usable & (self.weights > 0), (Sy - conjugation.less_y * on_y0) * conjugation.norm, 0)
+        D = lesson.teach(self.D, pair, precondition)
         return replace(
             self,
             S=vector.write_row(self.S, self.head, s, moved),
             Y=vector.write_row(self.Y, self.head, y, moved),
             head=jnp.where(pair.usable, self._slot(1), self.head),
             pairs=self.pairs + pair.usable.astype(jnp.int32),
-            D=lesson.teach(self.D, pair, precondition),
+            D=odd_units.wake(D, moved & (self.pairs > 0), pair, gradient, precondition),
             gain=lesson.gain,
             R=jnp.where(written[:, None], 0, jnp.where(written[None, :], column[:, None], self.R)),
             weights=jnp.where(written, jnp.where(pair.usable, pair.weight, 0), self.weights),

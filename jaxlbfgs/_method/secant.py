@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import diagonal
+from jaxlbfgs._method import diagonal, odd_units
 from jaxlbfgs._method.curvature import Gradient, Pair, Preconditioner
 from jaxlbfgs._method.state import State
 from jaxlbfgs._vectors.control import together
@@ -42,10 +42,12 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     y = shrink(box.gradient_change(trial, step, g - state.g), y_unit, D.dtype)
 
     products = [s * y, s * r, s / D * s, y * diagonal.apply(D, y, precondition)]
+    products += [r * D * r] if odd_units.are_watched(D, precondition) else []
     if not box.is_free:
         old = shrink(box.reduce(state.x, state.g), now.unit, D.dtype)
         products += [box.off_walls(trial, state.direction) * r, s * old]
     sy, sg, sDs, yDy, *bent = sums(*products)
+    gDg = bent.pop(0) if odd_units.are_watched(D, precondition) else yDy
     slope = now.length * (bent[0] if bent else sg) * unit
     predicted = s_unit * bent[1] * now.unit if bent else now.search.step * now.search.slope
     value = scalar(value) + box.penalty(trial)
@@ -61,9 +63,11 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     usable &= (weight > 0) & jnp.isfinite(weight * sy / yDy + sDs + yDy)
     finite = jnp.isfinite(value) & jnp.isfinite(sg) & jnp.isfinite(unit)
     unchanged = (value == now.value) & (yDy == 0)
+    lag, slight = jnp.sqrt(gDg / yDy), jnp.abs(predicted) <= odd_units.SLIGHT * jnp.abs(value)
 
-    value, unit, gradient_norm, slope, predicted, finite, unchanged, *of_pair, usable = together(
-        (value, unit, gradient_norm, slope, predicted, finite, unchanged, y_unit, weight, sy, sg, sDs, yDy, usable)
+    of_pair = y_unit, weight, sy, sg, sDs, yDy, lag, slight, usable
+    (value, unit, gradient_norm, slope, predicted, finite, unchanged), of_pair = together(
+        ((value, unit, gradient_norm, slope, predicted, finite, unchanged), of_pair)
     )
-    pair = Pair(s, y, *of_pair, now.length, now.descent, usable)  # type: ignore[call-arg]
+    pair = Pair(s, y, now.length, now.descent, *of_pair)
     return Measurement(value, Gradient(r, unit), gradient_norm, pair, slope, predicted, finite, unchanged)

@@ -20,7 +20,7 @@ from jaxlbfgs._vectors.vector import Vector, each, sums
 TIGHT = 2e-12  # d over f at a minimum, and the relative error of x where f vanishes
 SETTLED = 1e-5  # the model's next step at a minimum, relative to each unknown
 ROUNDINGS = 30  # Rounding x to eps changes f by about eps G. This many times that is still the floor.
-INSENSITIVE = 0.1  # G over f, up to which a stall needs no further explanation
+INSENSITIVE = 0.1  # G over f, up to which a stall on a smooth objective needs no further explanation
 SMOOTH = 100.0  # the least `Watch.bend` of a smooth minimum
 FAR, RUNAWAY = 1e7, 1e30  # growth of x, or minus f, that means divergence: after a breakdown, and by itself
 
@@ -61,6 +61,7 @@ class Iterate(NamedTuple):
     g: Vector
     direction: Vector
     length: jax.Array  # the model's step is `length * direction`
+    lagging: Vector  # 1 for each unknown whose slope hardly responded to the last step
     box: Box
     typical: Vector  # the size of each unknown: `scale`, or else that of the start
     extent: jax.Array  # the largest typical size, and at least 1
@@ -73,6 +74,7 @@ class Survey(NamedTuple):
     typical_sensitivity: jax.Array  # with each |x| raised to its typical size
     motion: jax.Array  # the sum of the model's steps, each relative to that size
     growth: jax.Array  # sum |x|, over the extent
+    lagging: jax.Array
 
 
 class Decision(NamedTuple):
@@ -88,10 +90,10 @@ def _survey(iterate: Iterate, wanted: jax.Array) -> Survey:
         x, r = abs(iterate.x), abs(iterate.box.reduce(iterate.x, iterate.g))
         size = each(jnp.maximum, x, iterate.typical)
         motion = each(lambda d, size: jnp.where(d == 0, 0, jnp.abs(d) / size), iterate.direction.astype(x.dtype), size)
-        return sums(r * x, r * size, motion, x)
+        return sums(r * x, r * size, motion, x, iterate.lagging.astype(x.dtype))
 
-    G, typical, motion, total = rarely(wanted, take, like=iterate.x)
-    return Survey(G, typical, motion * iterate.length, total / iterate.extent)
+    G, typical, motion, total, lagging = rarely(wanted, take, like=iterate.x)
+    return Survey(G, typical, motion * iterate.length, total / iterate.extent, lagging)
 
 
 def _size(watch: Watch, event: Event, found: Survey, decrement: jax.Array, eps: float) -> jax.Array:
@@ -111,7 +113,7 @@ def _is_minimum(watch: Watch, event: Event, found: Survey, eps: float) -> jax.Ar
     if eps > TIGHT:  # With so few digits, a shoulder or an unknown in odd units looks the same. Only a probe can tell.
         return vanishes
     size = _size(watch, event, found, d, eps)
-    return vanishes | ((d <= TIGHT * size) & (eps**0.5 * size >= G) & (found.motion <= SETTLED))
+    return vanishes | ((d <= TIGHT * size) & (eps**0.5 * size >= G) & (found.motion <= SETTLED) & (found.lagging == 0))
 
 
 def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision) -> tuple[jax.Array, jax.Array]:
@@ -126,10 +128,11 @@ def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision
     # pairs, or is reached from far away. Where G is just rounding beside the decrease, the model is spared a restart.
     rounded = (eps * drop <= 10 * G) & (3000 * eps * drop >= G)
     explained = ((eps * watch.condition <= 0.1) & (eps * drop <= 100 * G)) | (jnp.abs(event.value) <= floor)
-    spent = d <= 10 * eps * size + floor + jnp.minimum(watch.noise, 10 * MATERIAL * size) + max(
-        TIGHT, eps
-    ) * jnp.minimum(drop, 1)
-    slowed = insensitive & (spent | (d <= 10 * MATERIAL * size))
+    noise = jnp.minimum(watch.noise, 10 * MATERIAL * size)
+    spent = d <= 10 * eps * size + floor + noise + max(TIGHT, eps) * jnp.minimum(drop, 1)
+    # A kink stalls a solve too. So a G that the spacing of f does not explain needs a sign of smoothness.
+    plausible = (1e4 * eps**0.5 * watch.size(event.value, eps) >= G) | ((watch.stalls >= FINAL) & smooth)
+    slowed = insensitive & plausible & (spent | (d <= 10 * MATERIAL * size))
     minimum = (watch.stalls >= RESTARTED) & (slowed | (spent & explained & (rounded | sharp)))
     return minimum, (insensitive | smooth) & (d <= precision.params**0.5 * (G + jnp.maximum(size, drop)))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import first_step, line_search, stalls, stopping
+from jaxlbfgs._method import first_step, line_search, odd_units, stalls, stopping
 from jaxlbfgs._method.curvature import Gradient, Model, Preconditioner
 from jaxlbfgs._method.secant import Measurement, measure
 from jaxlbfgs._method.state import Aux, Problem, Scalars, State, Trace
@@ -96,7 +96,10 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         iterations=now.iterations,
         evaluations=now.evaluations,
     )
-    iterate = stopping.Iterate(at.x, at.g, at.direction, at.length, problem.box, problem.typical, problem.extent)
+    lagging = odd_units.lagging(seen.pair, seen.gradient, preconditioner(problem))
+    iterate = stopping.Iterate(
+        at.x, at.g, at.direction, at.length, lagging, problem.box, problem.typical, problem.extent
+    )
     watch, status, restart = stopping.decide(old.watch, event, problem.limits, precision, iterate)
     watch, status, restart = select(live, (watch, status, restart), (old.watch, old.status, old.restarting))
     now = now._replace(watch=watch, status=status, restarting=restart, unverified=old.unverified & ~live)

@@ -183,7 +183,7 @@ def verdicts(rows: list[timing.Row]) -> timing.Row:
 
 def summarise(rows: list[timing.Row]) -> None:
     def pick(table: list[timing.Row], *columns: str) -> list[timing.Row]:
-        return [{column: row[column] for column in ("problem", *columns, "status", "evaluations")} for row in table]
+        return [{column: row.get(column) for column in ("problem", *columns, "status", "evaluations")} for row in table]
 
     rates, invariance = [], []
     for suite, dtype, half in itertools.product(["CUTEst", "fits"], MATERIAL, [*HALVES, "both"]):

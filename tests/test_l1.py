@@ -53,7 +53,7 @@ def test_l1_logistic_regression(C):
         return C * jnp.sum(jax.nn.softplus((1 - 2 * y) * (X @ p["w"])))
 
     peer = LogisticRegression(
-        l1_ratio=1, solver="liblinear", fit_intercept=False, tol=1e-10, max_iter=10_000, random_state=0
+        l1_ratio=1, solver="saga", fit_intercept=False, tol=1e-9, max_iter=100_000, random_state=0
     ).fit(X, y, sample_weight=np.full(len(y), C))
     assert_same_fit(run(loss, {"w": np.zeros(30)}, (C,), l1=1), peer, 1e-4)
 

@@ -122,10 +122,9 @@ def compare_on_digits(table=32):
     for penalty, line_search in (("l2", "wolfe"), ("l1", "armijo")):
         result = fit(zeros(len(buckets), table), train, penalty, line_search=line_search)
         ours = show(f"jaxlbfgs, {line_search}", result.params, penalty)
-        # Only liblinear and saga take L1. The first penalises the bias, though hardly so once it is scaled.
-        solver = {"solver": "liblinear", "l1_ratio": 1, "intercept_scaling": 100} if penalty == "l1" else {}
-        model = LogisticRegression(tol=1e-6, max_iter=10_000, random_state=0, **solver)
-        model.fit(as_matrix(train.buckets, table), train.labels)
+        solver = {"solver": "saga", "l1_ratio": 1} if penalty == "l1" else {"solver": "lbfgs", "tol": 1e-6}
+        model = LogisticRegression(max_iter=10_000, random_state=0, **solver)
+        model.fit(as_matrix(train.buckets, table).toarray(), train.labels)  # On a sparse matrix, saga damps the bias.
         params = {"weights": jnp.asarray(model.coef_.reshape(-1, table)), "bias": model.intercept_[0]}
         theirs = show(f"scikit-learn, {model.solver}", params, penalty)
         assert result.converged and abs(ours / theirs - 1) < 1e-4

@@ -85,7 +85,8 @@ def check_differentiable(objective: Jaxpr, gradient: str, layout: Layout) -> Non
     if gradient != "given" and (axes := manual_axes()) and _sums_untyped(objective, axes):
         raise ValueError(
             "fun calls psum or pmean inside a shard_map with check_vma=False. JAX then gives each device only its "
-            "own part of the gradient, and nothing shows which devices share the solve. Leave check_vma on."
+            "own part of the gradient, and nothing shows which devices share the solve. Leave check_vma on, "
+            "and use shard_map in place of pmap, which turns it off."
         )
 
 

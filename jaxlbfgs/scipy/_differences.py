@@ -42,7 +42,7 @@ class Differences:
         self._lower, self._upper = bounds
         self._free = np.flatnonzero(self._lower < self._upper)
         self._mapper = mapper
-        self._caps = np.full(self._lower.shape, np.inf)  # of the sizes
+        self._caps: np.ndarray = np.full(self._lower.shape, np.inf)  # of the sizes
         self._lowest = math.inf
         self.calls = 0
 

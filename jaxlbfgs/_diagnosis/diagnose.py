@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxlbfgs._diagnosis.case import Finding, Solve
 from jaxlbfgs._diagnosis.check_gradient import paragraph
 from jaxlbfgs._diagnosis.probe import Probe, compiled, is_pair, require_concrete, traced, untraced
-from jaxlbfgs._diagnosis.verdicts import Finding, Solve, judge
+from jaxlbfgs._diagnosis.verdicts import judge
 from jaxlbfgs._drivers.result import Result
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status

@@ -1,0 +1,106 @@
+"""Why a point is no smooth minimum: a saddle, a plateau, a kink, or a slope that is left.
+
+These verdicts rest on values: curvature and slopes only say where to look.
+"""
+
+import math
+
+import numpy as np
+
+from jaxlbfgs._diagnosis.case import NEAR, UNFINISHED, Case, Finding
+from jaxlbfgs._diagnosis.check_gradient import listing
+from jaxlbfgs._diagnosis.landscape import Descent
+
+
+def saddle(case: Case) -> Finding | None:
+    land, probe = case.land, case.probe
+    below, above = probe.exits()
+    for value, direction in zip(case.curvature.values, case.curvature.lowest, strict=False):
+        if value >= 0:
+            break
+        rise = max(case.material, case.gain.drop)
+        sides = [case.best(land.walk(land.outward(d, math.sqrt(rise / -value)), rise)) for d in (direction, -direction)]
+        walled = land.distance(direction * (below | above)) > land.distance(direction) / 10
+        best = case.best(sides)
+        if _is_escape(case, best) and (walled or min(side.drop for side in sides) > case.material):
+            direction = direction / np.linalg.norm(direction)
+            before = (
+                "The slope vanishes here, but this is a saddle point or a maximum: along one direction the "
+                f"curvature is {direction @ land.product(direction):.3g}."
+            )
+            after = "A symmetric start, such as all zeros, often ends at one; add a little noise to it."
+            return _lower(case, "saddle", best, before, after)
+    return None
+
+
+def plateau(case: Case) -> Finding | None:
+    land, probe = case.land, case.probe
+    best, level, idle = case.best([]), True, np.zeros_like(land.free)
+    directions = (*land.axes(), case.downhill[2])
+    for direction in directions:
+        points = land.walk(land.outward(direction), case.material)
+        best = case.best([best, *(p for p in points + land.brink(points, case.escape) if _is_escape(case, p))])
+        level &= all(abs(point.drop) <= case.material for point in points[:5])
+        idle |= (direction != 0) & (len(points) > 5) & all(point.drop == 0 for point in points[:6])
+    after = (
+        "Look for a function that has saturated (sigmoid, exp, relu) or has no slope (round, argmax, a "
+        "comparison). Start where the value responds, and use bounds or scale to stay there."
+    )
+    slope = f"The objective is flat here: the largest slope is {abs(land.slope).max():.3g}."
+    if best.drop:
+        return _lower(case, "plateau", best, slope, after)
+    if level and not case.progress and land.free.any() and abs(land.slope) @ land.sizes <= case.material:
+        text = f"{slope} The solver made no progress, and moving the unknowns by 6% changes nothing. {after}"
+        return Finding("plateau", probe.leaves(land.free), text)
+    if idle.any():
+        names = listing([probe.name(int(i)) for i in np.flatnonzero(idle)] if idle.sum() < 6 else probe.leaves(idle))
+        case.notes.append(f"Around the result the value does not respond to {names}.")
+    return None
+
+
+def kink(case: Case) -> Finding | None:
+    land = case.land
+    settled = min(abs(land.value), abs(land.slope) @ land.sizes / 100) <= case.material
+    if (case.solve.converged and settled) or (jump := land.jump()) is None:
+        return None
+    effects = abs(jump.g) * land.sizes
+    entry, leaves = int(np.argmax(effects)), case.probe.leaves(effects > effects.max() / 10)
+    what = f"the slope for {case.probe.name(entry)} jumps by {abs(jump.g[entry]):.3g}"
+    mend = "Use l1= for a penalty on abs(params), bounds for a clip, or smooth the abs, max or norm."
+    if jump.value:
+        what, leaves = f"the value jumps by {abs(jump.value):.3g}", ()
+        mend = "Look for a branch, a comparison or rounding. Use bounds in place of a fixed penalty."
+    text = (
+        f"The objective is not smooth here: {what} within a relative {jump.distance:.1g} of the result. "
+        f"The method can stall at such a point, whether or not it is the minimum. {mend}"
+    )
+    return Finding("kink", leaves, text)
+
+
+def stopped_early(case: Case) -> Finding | None:
+    solve, gain = case.solve, case.gain
+    if solve.status in UNFINISHED or gain.drop <= case.worthwhile():
+        return None
+    if solve.converged and case.land.distance(gain.x - case.probe.here.x) < NEAR:
+        return None
+    after = "Tighten the tolerance, or give none: gtol and ftol depend on the units of the value."
+    after = after if solve.converged and not solve.default_rule else ""
+    return _lower(case, "stopped_early", gain, "This is not yet a minimum.", after)
+
+
+def _is_escape(case: Case, point: Descent) -> bool:
+    """Whether `point` is far lower than the gradient can account for."""
+    return point.drop > max(case.escape, 10 * abs(point.promised))
+
+
+def _lower(case: Case, verdict: str, point: Descent, before: str, after: str) -> Finding:
+    """A finding that comes with a lower point."""
+    probe, land = case.probe, case.land
+    moves = np.nan_to_num(abs(point.x - probe.here.x) / land.sizes)
+    entry, others = int(np.argmax(moves)), np.count_nonzero(moves > moves.max() / 100) > 1
+    text = (
+        f"{before} The value falls by {point.drop:.3g}, to {land.value - point.drop:.6g}, when {probe.name(entry)} "
+        f"moves from {probe.here.x[entry]:.6g} to {point.x[entry]:.6g}{', along with others' if others else ''}. "
+        f"Run again from that point, which is diagnosis.better_params. {after}"
+    )
+    return Finding(verdict, probe.leaves(moves > moves.max() / 10), text.strip(), probe.params(point.x))

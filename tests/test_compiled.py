@@ -32,8 +32,9 @@ def in_loops(program):
 
 
 @pytest.mark.parametrize("bounded", [False, True], ids=["free", "bounded"])
-def test_the_history_is_written_in_place(bounded):
-    history = re.findall(rf"= f32\[{MEMORY},100000\]\S* ([\w-]+)\(", in_loops(compiled(100_000, bounded)))
+@pytest.mark.parametrize("size", [100_000, 10_000_000])
+def test_the_history_is_written_in_place(size, bounded):
+    history = re.findall(rf"= f32\[{MEMORY},{size}\]\S* ([\w-]+)\(", in_loops(compiled(size, bounded)))
     assert history.count("dynamic-update-slice") == 2
     assert not {"copy", "select", "concatenate", "transpose"} & set(history)
 

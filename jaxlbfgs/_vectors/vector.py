@@ -246,14 +246,14 @@ def _product_in_parts(rows: jax.Array, block: jax.Array) -> jax.Array:
     if block.size >= 2**31:  # Slices with constant ends need no 32-bit index.
         half = block.size // 2
         return _product_in_parts(rows[:, :half], block[:half]) + _product_in_parts(rows[:, half:], block[half:])
-    count, rest = divmod(block.size, PART)
 
-    def part(index: jax.Array) -> jax.Array:
-        a, b = (lax.dynamic_slice_in_dim(whole, index * PART, PART, whole.ndim - 1) for whole in (rows, block))
-        return _product(a, b, None)
+    # The last part overlaps the one before. With a shorter part outside the loop, XLA copies the history.
+    def part(first: jax.Array) -> jax.Array:
+        start = jnp.minimum(first, block.size - PART)
+        a, b = (lax.dynamic_slice_in_dim(whole, start, PART, whole.ndim - 1) for whole in (rows, block))
+        return _product(a, jnp.where(jnp.arange(PART) >= first - start, b, 0), None)
 
-    end = block.size - rest
-    return lax.map(part, jnp.arange(count)).sum(0) + _product(rows[:, end:], block[end:], None)
+    return lax.map(part, jnp.arange(0, block.size, PART)).sum(0)
 
 
 def combine(coefficients: jax.Array, history: Vector) -> Vector:

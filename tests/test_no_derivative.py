@@ -137,6 +137,23 @@ def test_float32_tells_a_kink_beside_strong_curvature_from_rounding_at_an_answer
     assert np.isfinite(slopes(1.0, y - y @ X @ np.linalg.pinv(X), 0.0)[0]).mean() > 0.9  # A few solves fail.
 
 
+@pytest.mark.x32
+def test_a_narrow_line_far_from_zero_is_no_kink():
+    wavelengths = 6563 + np.linspace(-15, 15, 120)
+    flux = 800 * np.exp(-(((wavelengths - 6563.3) / 1.4) ** 2) / 2) + np.random.default_rng(0).normal(120, 10, 120)
+
+    def misfit(p, shift):
+        return jnp.sum((p[0] * jnp.exp(-(((wavelengths + shift - p[1]) / p[2]) ** 2) / 2) + p[3] - flux) ** 2) / 200
+
+    def centre(shift):
+        result = jaxlbfgs.run(misfit, np.array([500.0, 6562, 2, 0]), (shift,))
+        return result.params[1], result
+
+    slope, result = jit(jax.grad(centre, has_aux=True))(0.0)
+    assert_allclose(slope, 1, rtol=1e-3)
+    assert_allclose(jaxlbfgs.covariance(misfit, result, (0.0,)).standard_errors()[1], 0.008, rtol=0.05)
+
+
 def test_a_linear_solve_that_does_not_converge():
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
 

@@ -84,7 +84,7 @@ def _survey(objective: Program, state: State, dense: bool) -> Survey:
     near = decrement <= MOST_DISTANCE**2 + ROUNDING * newton.eps * abs(value)
     faults = {
         Fault.UNSOLVED: ~ended_well(state),
-        Fault.AT_KINK: at_kink(newton),
+        Fault.AT_KINK: at_kink(newton, value),
         Fault.NOT_A_MINIMUM: ~minimum,
         Fault.NOT_STATIONARY: ~near,
     }

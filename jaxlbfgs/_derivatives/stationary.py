@@ -39,13 +39,16 @@ def _is_short(step: Vector, state: State) -> jax.Array:
     return step.max_abs() <= MOST_STEP * size
 
 
-def at_kink(newton: Newton) -> jax.Array:
+def at_kink(newton: Newton, value: jax.Array | None = None) -> jax.Array:
     """Whether the gradient jumps just downhill of x, as that of `abs` does. A solve can converge there.
 
     Over a long step a gradient that levels off seems to jump, and curvature can hide a true jump. So a first look
     only raises the suspicion. In the second no unknown moves much further than across zero, and the third is shorter.
+    `value` is that of an objective that is not the solver's own.
     """
     state, problem = newton.state, newton.state.problem
+    value = state.scalars.value - problem.box.penalty(state.x) if value is None else scalar(value)
+    blur = newton.eps**0.5 * (abs(value) + abs(state.scalars.watch.first))
     # Where a start of zero is also the answer, x is only rounding, and steps of its size would see only noise.
     sizeless = (problem.typical.max_abs() == 0) & (state.x.max_abs() < problem.layout.eps ** (2 / 3))
     problem = replace(problem, typical=each(lambda typical: jnp.where(sizeless, 1, typical), problem.typical))
@@ -63,13 +66,15 @@ def at_kink(newton: Newton) -> jax.Array:
         step = downhill * select(looks == 0, span, closer)
 
         def advance(last: tuple[Vector, Vector], steps: jax.Array) -> tuple[tuple[Vector, Vector], jax.Array]:
-            g = evaluate(newton.hessian.objective, state.x + step * steps).g
+            there, g, _ = evaluate(newton.hessian.objective, state.x + step * steps)
             change = g - last[0]
-            return (g, change), jnp.stack([weigh(change), weigh(change - last[1])])
+            unexplained = scalar(there) - value - JUMP * (abs(g) + abs(newton.g)).dot(abs(step))
+            return (g, change), jnp.stack([weigh(change), weigh(change - last[1]), unexplained])
 
-        (first, _), (second, bend) = lax.scan(advance, (newton.g, newton.g * 0), scalar([1, 2]))[1]
+        (first, _, unexplained), (second, bend, _) = lax.scan(advance, (newton.g, newton.g * 0), scalar([1, 2]))[1]
         sloped = weigh(newton.gradient) > LEAST_SLOPE * first
-        found = (looks > 0) & sloped & (first > JUMP * second)
+        # A step right out of a narrow well also ends on level ground, but far higher than the slopes can explain.
+        found = (looks > 0) & sloped & (first > JUMP * second) & ~(unexplained > blur)
         return looks + 1, ~found & ((looks > 0) | (sloped & (bend > SUSPICIOUS * second))), found
 
     wanted = ended_well(state) & ~_ended_with(state, Status.GTOL_REACHED)

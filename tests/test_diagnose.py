@@ -46,6 +46,13 @@ def logistic(x):
     return jnp.mean(jax.nn.softplus(-np.sign(FEATURES[:, 0] + NOISE) * (FEATURES @ x)))
 
 
+def spectral_line(x):
+    def model(height, centre, width, background):
+        return height * jnp.exp(-(((640 + 7.5 * TIMES.astype(x.dtype) - centre) / width) ** 2) / 2) + background
+
+    return jnp.sum((model(*x) - model(800, 656.3, 1.4, 120) - 10 * NOISE) ** 2) / 200
+
+
 def barrier(x):
     return jnp.sum(x - jnp.log(x) / 10)
 
@@ -62,6 +69,7 @@ HEALTHY = {
     "logistic regression": (logistic, ZEROS),
     "no curvature at the minimum": (lambda x: jnp.sum((x - 1) ** 4), START),
     "a surface of minima": (lambda x: (x @ x - 1) ** 2 + 1, START),
+    "narrow peak far from zero": (spectral_line, [500, 655, 2, 0]),
     "local minimum": (lambda x: jnp.sum(x**2 / 50 - jnp.cos(x)), [6, -6, 12, 0.3]),
     "cancellation": (lambda x: jnp.sum(1 - jnp.cos(x)), [0.1, 0.2, -0.3, 0.4]),
     "curvature jumps": (lambda x: jnp.sum(jnp.maximum(FEATURES @ x - NOISE, 0) ** 2), ONES),
@@ -83,7 +91,7 @@ WALLED = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_solve_gets_no_verdict(name, dtype):
     diagnosis = examine(*HEALTHY[name], dtype)
-    assert diagnosis and "nothing wrong" in repr(diagnosis), diagnosis
+    assert diagnosis and "nothing wrong" in repr(diagnosis) and "proportion" not in "".join(diagnosis.notes), diagnosis
 
 
 @pytest.mark.parametrize("name", WALLED)
@@ -97,6 +105,19 @@ def test_a_healthy_solve_within_bounds_gets_no_verdict_and_stays_within_them(nam
 
     for diagnosis in (diagnose(fun, result), diagnose(guarded, result, traceable=False)):
         assert diagnosis, diagnosis
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "features", [FEATURES, np.outer([-3, -2, -1, 1, 2, 3], [1, 0, 0, 0])], ids=["random", "a line"]
+)
+def test_separable_classes_get_a_note_and_no_verdict(features, dtype):
+    def fun(x):
+        scores = features.astype(dtype) @ x
+        return jnp.sum(jnp.logaddexp(0, scores) - (features[:, 0] > 0) * scores)
+
+    diagnosis = examine(fun, ZEROS, dtype)
+    assert diagnosis and "separates its data" in "".join(diagnosis.notes), diagnosis
 
 
 def test_mixed_units_in_one_leaf_that_starts_at_zero_are_not_noise():

@@ -54,6 +54,7 @@ class Case:
         self.noise = probe.noise = land.noise()
         # A change of the value that is more than rounding, noise and the tail of a converging sequence.
         self.material = probe.eps ** (2 / 3) * value + 10 * probe.rounding(probe.here) + max(probe.eps, 1e-10) * certain
+        self.level = max(self.material, 10 * probe.eps * self.progress)  # or no more than rounding was at the start
         if abs(land.value - solve.value) > 10 * self.material + 100 * probe.eps * natural:
             raise ValueError(
                 f"fun gives {land.value:.9g} at result.params, but result.value is {solve.value:.9g}. "

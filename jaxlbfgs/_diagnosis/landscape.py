@@ -207,14 +207,32 @@ class Landscape:
     def jump(self) -> Jump | None:
         """A change of the value or the gradient across the point, that a step 16 times shorter still sees."""
         direction, least = self.random() * self.sizes * self.free, 1e3 * self.probe.rounding(self.probe.here)
+
+        def of_value(a: Sample, b: Sample) -> float:
+            return abs(b.value - a.value)
+
+        def of_slope(a: Sample, b: Sample) -> float:
+            return float(np.linalg.norm(np.where(self.free, b.g - a.g, 0) * self.sizes))
+
         steps = (step for step in 16.0 ** np.arange(-7, -1) * 2 if step > 4 * self.probe.eps)
         for near, far in itertools.pairwise(Jump(step, *self._around(step * direction)) for step in steps):
-            if least < abs(near.value) and 0.5 < far.value / near.value < 2:
+            step = near.distance * direction
+            if least < abs(near.value) and 0.5 < far.value / near.value < 2 and self._is_abrupt(step, of_value):
                 return near
             size, wider = (np.linalg.norm(jump.g * self.sizes) for jump in (near, far))
-            if least < size and 0.5 < wider / size < 2:
+            if least < size and 0.5 < wider / size < 2 and self._is_abrupt(step, of_slope):
                 return near._replace(value=0.0)
         return None
+
+    def _is_abrupt(self, step: np.ndarray, change: Callable[[Sample, Sample], float]) -> bool:
+        """Whether the `change` from -step to +step outlasts bisection. That across a narrow, smooth peak does not."""
+        centre = self.probe.centre(slice(None), step)
+        ends, changes = (self.probe(centre - step), self.probe(centre + step)), []
+        for _ in range(8):
+            middle = self.probe((ends[0].x + ends[1].x) / 2)
+            ends = max((ends[0], middle), (middle, ends[1]), key=lambda half: change(*half))
+            changes.append(change(*ends))
+        return not changes[-1] < changes[-5] / 8  # Four halvings leave a sixteenth of a smooth change.
 
     def edge(self, first: Iterable[np.ndarray]) -> Edge | None:
         """Look for a point that is not finite, then for the fewest unknowns and the shortest step that lead there."""

@@ -58,6 +58,17 @@ def plateau(case: Case) -> Finding | None:
     return None
 
 
+def is_saturated(case: Case) -> bool:
+    """Whether the value has levelled off as the unknowns grew in proportion, as on data that a classifier separates."""
+    land, probe, x = case.land, case.probe, case.probe.here.x
+    if not x.any() or not np.array_equal(np.clip(32 * x, probe.lower, probe.upper), 32 * x):
+        return False
+    outward = land.walk((x * (2**k - 1) for k in range(1, 6)), case.material)
+    if not all(-case.material <= point.drop <= case.level for point in outward):
+        return False
+    return land.walk([x / 32 - x], 0)[0].drop < -1e3 * case.level
+
+
 def kink(case: Case) -> Finding | None:
     land = case.land
     settled = min(abs(land.value), abs(land.slope) @ land.sizes / 100) <= case.material

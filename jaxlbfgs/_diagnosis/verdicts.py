@@ -29,8 +29,14 @@ def judge(probe: Probe, objective: Program | None, solve: Solve) -> tuple[list[F
 
 def _findings(case: Case) -> list[Finding]:
     solve = case.solve
-    wrong, noisy, edge = causes.wrong_gradient(case), causes.noisy(case), causes.non_finite(case)
-    found = [finding for finding in (wrong, noisy, edge) if finding]
+    if saturated := solve.converged and shapes.is_saturated(case):
+        case.escape = max(case.escape, case.level)
+        case.notes.append(
+            "The value stays level when all the unknowns grow in proportion. So the minimum is not unique, or lies at "
+            "infinity, as when a classifier separates its data. A penalty would settle their size."
+        )
+    wrong = None if saturated else causes.wrong_gradient(case)  # What is left of the slope there is rounding.
+    found = [finding for finding in (wrong, causes.noisy(case), causes.non_finite(case)) if finding]
     if not found and solve.status != Status.TARGET_REACHED:
         shape = shapes.saddle(case) or shapes.plateau(case) or shapes.kink(case) or shapes.stopped_early(case)
         found += [shape] if shape else []

@@ -25,7 +25,7 @@ from jaxlbfgs._derivatives.hessian import equations
 from jaxlbfgs._derivatives.implicit import refuse_derivatives
 from jaxlbfgs._drivers.ask_tell import NO_DERIVATIVE
 from jaxlbfgs._drivers.objective import cacheable, check_value, evaluate, trace_objective
-from jaxlbfgs._drivers.options import Options
+from jaxlbfgs._drivers.options import MOST_MEMORY, Options, read_size
 from jaxlbfgs._drivers.reopen import reopen
 from jaxlbfgs._drivers.start import NO_AUX, start
 from jaxlbfgs._method.state import Aux, State
@@ -108,8 +108,9 @@ def lbfgs(
             f"jaxlbfgs.optax.lbfgs ignores {' and '.join(unused)}: it has its own line search and initial matrix.",
             stacklevel=2,
         )
+    memory = None if memory_size is None else read_size("memory_size", memory_size, 1, MOST_MEMORY)
     # The caller's loop decides when to stop.
-    options = Options(bounds=bounds, l1=l1, scale=scale, memory=memory_size, max_line_search=max_line_search)
+    options = Options(bounds=bounds, l1=l1, scale=scale, memory=memory, max_line_search=max_line_search)
     options.update({"gtol": 0.0, "max_iterations": math.inf})
 
     def init(params: PyTree) -> LbfgsState:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlbfgs._batches.found import Found
 from jaxlbfgs._drivers.options import read_bounds
 from jaxlbfgs._drivers.result import Result
 from jaxlbfgs._drivers.run import run
@@ -187,14 +188,14 @@ def _contours(ax: Axes, x: np.ndarray, y: np.ndarray, heights: np.ndarray) -> No
         ax.figure.colorbar(filled, ax=ax, label="value", format="%.4g")
 
 
-def multistart(found: Any, *, axes: Sequence[Axes] | None = None) -> tuple[Axes, Axes]:
+def multistart(found: Found, *, axes: Sequence[Axes] | None = None) -> tuple[Axes, Axes]:
     """The final value from every start, sorted, and how many starts reached each of the lowest minima.
 
     Args:
         found: What `jaxlbfgs.multistart` returned.
         axes: Two axes to draw on.
     """
-    if not hasattr(found, "minima"):
+    if not isinstance(found, Found):
         raise TypeError(f"found must be what jaxlbfgs.multistart returns, not a {type(found).__name__}.")
     left, right = _two_axes(axes)
     order = np.argsort(np.asarray(found.all.value))

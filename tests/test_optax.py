@@ -192,6 +192,7 @@ def update(solver=SOLVER, params=START, **keywords):
     [
         (lambda: lbfgs(0.1), UserWarning, "learning_rate"),
         (lambda: lbfgs(linesearch=optax.scale_by_backtracking_linesearch(9)), UserWarning, "linesearch"),
+        (lambda: lbfgs(memory_size=0), ValueError, "memory_size must"),
         (lambda: lbfgs(linesearch=None), ValueError, "fixed steps"),
         (lambda: lbfgs(bounds=(1, 0)).init(START), ValueError, "bounds"),
         (lambda: lbfgs().init({"w": START, "n": np.arange(2)}), TypeError, r"params\['n'\] is int"),

@@ -97,6 +97,11 @@ def test_args_that_do_not_fit_fun(args):
         run(lambda x, a, b: a * x[0] + b, [0.0, 1.0], args)
 
 
+def test_a_list_in_args_where_fun_expects_an_array():
+    with raises(TypeError, "args[1] is a list", "np.asarray"):
+        run(lambda x, t, y: jnp.sum((x * t - y) ** 2), 0.0, (np.ones(2), [1.0, 2.0]))
+
+
 def test_the_message_names_a_cause_that_the_status_does_not_show():
     def told(value, slope, **options):
         state = init({"x": 0.0, "counts": np.array([0, 0])}, **options)

@@ -289,3 +289,11 @@ def test_a_callback_that_cannot_be_mapped():
 def test_misuse(starts, options, error, words):
     with pytest.raises(error, match=words):
         multistart(himmelblau, starts, **options)
+
+
+def test_starts_from_another_library_are_read_as_an_array():
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return np.asarray(STARTS)
+
+    np.testing.assert_array_equal(multistart(himmelblau, Table()).starts, STARTS)

@@ -76,6 +76,8 @@ def test_a_list_of_python_numbers_eagerly_and_under_jit():
     [
         (lambda: (0, 0), [True, True]),
         (lambda: (0.5, 3), [True, True]),
+        (lambda: (np.ones(2).max(), 3), [True, True]),
+        (lambda: (0.5, np.arange(3).max()), [True, True]),
         (lambda: (0.5, np.array([3])), [True, False]),
         (lambda: (np.ones(1), 3), [True, False]),
         (lambda: (jnp.array(0.5), 3), [True, False]),

@@ -3,6 +3,8 @@
 Most problems have two unknowns and go through `ask` and `tell`, so that they share a compiled solver.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -322,3 +324,14 @@ def test_unknown_in_an_odd_unit_that_starts_at_zero(dtype, unit):
     data, raw = np.sin(TIMES) + NOISE, (features * [1, unit] / unit**0.5).astype(dtype)
     result = solve(lambda w: jnp.sum((raw @ w - data.astype(dtype)) ** 2), (0, 0), dtype)
     assert_allclose(result.value, np.linalg.lstsq(features, data)[1][0], rtol=1e-5)
+
+
+@pytest.mark.x32
+def test_an_unknown_that_starts_and_ends_at_zero_is_no_failure_in_float32():
+    """Rounding in the slope of a centred fit's intercept looks like a lag."""
+    both = jax.jit(jax.value_and_grad(lambda p, X, y: jnp.sum((X @ p[1:] + p[0] - y) ** 2)))
+    for rng in map(np.random.default_rng, range(30)):
+        X = rng.normal(size=(200, 6))
+        y = X @ rng.normal(size=6) + rng.normal(size=200)
+        centred = functools.partial(both, X=X - X.mean(0), y=y - y.mean())
+        assert drive(centred, init(np.zeros(7)))[0].converged

@@ -45,7 +45,10 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
     for i, path in enumerate(paths):
         flat[i] = leaf = _as_array(flat[i], path)
         if isinstance(leaf, float | complex) or (is_array(leaf) and not leaf.ndim):
-            raise ValueError(f"starts{path} is a scalar, but needs a leading axis with one entry for each start.")
+            raise ValueError(
+                f"starts{path} is a scalar, but needs a leading axis with one entry for each start. To join a list "
+                "of points, use jax.tree.map(lambda *leaves: jnp.array(leaves), *points)."
+            )
         if is_array(leaf):
             first = i if first is None else first
             if len(leaf) != len(flat[first]):
@@ -85,8 +88,9 @@ def _is_list_of_vectors(starts: PyTree) -> bool:
 
 
 def _as_array(leaf: Any, path: str) -> Any:
+    is_foreign = hasattr(leaf, "__array__") and not is_array(leaf)  # such as a DataFrame
     try:
-        return np.asarray(leaf) if _is_list_of_numbers(leaf) else leaf
+        return np.asarray(leaf) if is_foreign or _is_list_of_numbers(leaf) else leaf
     except ValueError as error:
         raise ValueError(f"starts{path} is a list whose rows differ in length.") from error
 

@@ -114,10 +114,17 @@ def _check_integers(args: Any) -> None:
                     )
 
 
+def _note_non_arrays(error: Exception, args: tuple[Any, ...]) -> None:
+    for i, arg in enumerate(args):
+        if not is_array(arg) and (isinstance(arg, list) or hasattr(arg, "__array__")):
+            error.add_note(f"args[{i}] is a {type(arg).__name__}. If fun expects an array, pass np.asarray of it.")
+
+
 def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any:
     try:
         return fun(params, *args)
     except jax.errors.JAXTypeError as error:
+        _note_non_arrays(error, args)
         error.add_note(
             "jaxlbfgs traces fun as jax.jit does: params, and the arrays and floats in args, are abstract. "
             "Write fun with jax.numpy, or drive a function that JAX cannot trace with init, ask and tell."
@@ -136,6 +143,8 @@ def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any
                 f"fun failed on params, which is a {type(params).__name__} and reaches fun as one: {error}. "
                 "If fun expects an array, start from jnp.array(params)."
             ) from error
+        else:
+            _note_non_arrays(error, args)
         raise
 
 

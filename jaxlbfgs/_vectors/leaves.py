@@ -42,8 +42,8 @@ def _kind_of_dtype(dtype: Any) -> str:
 
 
 def _firmness(leaf: Any) -> int:
-    """0 for a Python number, 1 for what `jit` makes of one, and 2 for any other array."""
-    if not is_array(leaf):
+    """0 for a Python or NumPy scalar, 1 for what `jit` makes of one, and 2 for any other array."""
+    if not is_array(leaf) or isinstance(leaf, np.generic):
         return 0
     return 1 if leaf.ndim == 0 and getattr(leaf, "weak_type", False) else 2
 
@@ -88,7 +88,8 @@ def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) 
         found = ", ".join(sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in flat}))
         raise ValueError(
             f"params has nothing to optimise (its leaves: {found or 'none'}). "
-            "It needs a number or a non-empty array of numbers, in containers that are registered as pytrees."
+            "It needs a number or a non-empty array of numbers, in containers that are registered as pytrees, "
+            "as a dataclass is by jax.tree_util.register_dataclass."
         )
     return _layout(tree, tuple(leaves), tuple(constants), tuple(carried), across), active, list(carried.values())
 
@@ -123,7 +124,7 @@ def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: st
     elif given_structure != structure and not interchangeable:
         raise ValueError(
             f"{name}{path} does not match params{path}: found {given_structure}, expected {structure}. "
-            "Give it the structure of params."
+            f"Give it the structure of params{', with None where it does not apply' if prefix else ''}."
         )
     for part, (key, target) in zip(parts, keyed, strict=True):
         yield from _distribute(name, part, target, prefix, path + jax.tree_util.keystr(key))

@@ -3,6 +3,8 @@
 Markers change that for one test or, through `pytestmark`, for a module.
 """
 
+import signal
+
 import jax
 import pytest
 
@@ -51,3 +53,11 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Sends the signal, to Python's usual handler: a test runner in the background starts out ignoring it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *_: signal.raise_signal(signal.SIGINT)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler

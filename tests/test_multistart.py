@@ -1,7 +1,5 @@
 """`multistart`. Outside `jit` it runs on all four devices, unless a test names one."""
 
-import os
-import signal
 
 import jax
 import jax.numpy as jnp
@@ -211,8 +209,8 @@ def test_progress(capsys):
         assert "7/7" in capsys.readouterr().err
 
 
-def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    monkeypatch.setattr("jaxlbfgs._watching.monitor.Pace.learn", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+def test_ctrl_c_keeps_the_best_so_far(monkeypatch, ctrl_c):
+    monkeypatch.setattr("jaxlbfgs._watching.monitor.Pace.learn", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         multistart(himmelblau, STARTS, (1.0,))
     best = jaxlbfgs.interrupted()

@@ -36,14 +36,6 @@ def short_stretches(monkeypatch):
     eager._pace.cache_clear()
 
 
-@pytest.fixture
-def ctrl_c():
-    """Sends the signal, to Python's usual handler: a test runner in the background starts out ignoring it."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda *_: signal.raise_signal(signal.SIGINT)
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-
-
 def test_pauses_change_nothing(request):
     whole = solve()
     request.getfixturevalue("short_stretches")

@@ -1,6 +1,5 @@
 """`multistart`. Outside `jit` it runs on all four devices, unless a test names one."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

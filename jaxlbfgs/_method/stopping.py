@@ -119,8 +119,8 @@ def _is_minimum(watch: Watch, event: Event, found: Survey, eps: float) -> jax.Ar
 def _judge_stall(watch: Watch, event: Event, found: Survey, precision: Precision) -> tuple[jax.Array, jax.Array]:
     """After a probe in vain: whether this is a minimum, and whether rounding at least explains the stall."""
     eps, G, drop = precision.value, found.sensitivity, watch.first - event.value
-    # Rounding in the gradient can pass for a lag, and inflate the model. Once every remedy has failed, G is the bound.
-    d = jnp.where(watch.stalls >= FINAL, jnp.minimum(watch.promise, G), watch.promise)
+    # Rounding in the gradient can pass for a lag, and inflate the model. At a smooth final stall, G is the bound.
+    d = jnp.where((watch.stalls >= FINAL) & (watch.bend >= SMOOTH), jnp.minimum(watch.promise, G), watch.promise)
     size, floor = _size(watch, event, found, d, eps), ROUNDINGS * precision.params * G
     insensitive = INSENSITIVE * watch.size(event.value, eps) >= G
     sharp = (watch.stalls >= FINAL) & (watch.bend >= precision.params**-0.3)

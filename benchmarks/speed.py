@@ -8,8 +8,8 @@ solve ms    host; "failed" if 1,000 iterations did not get there
 first s     tracing, compilation and 10 iterations; left out under --cache
 peak MB     XLA's temporary and output buffers; for SciPy, what `tracemalloc` sees, up to n = 1e5
 speed-up    the fastest peer's us/iter over that of jaxlbfgs
-bandwidth   from n = 1e6: the 4 m n numbers that the two-loop recursion reads per iteration, over the time
-            taken, as a share of the best rate at which this machine was seen to read memory
+bandwidth   from n = 1e6: the bytes of the 4 m n numbers that the two-loop recursion reads per iteration, over the
+            time taken, as a share of the best rate at which this machine was seen to read memory
 
 Unless --full is given, a peer that is four times slower than the fastest peer is dropped from larger sizes
 once n is 1e4 or more, and bounded problems from n = 1e6 run on the first objective only.
@@ -50,9 +50,8 @@ def read_bandwidth() -> float:
 
 def per_iteration(calls: dict[str, Callable], caps: tuple[int, int], gtol: float, args: tuple) -> dict[str, timing.Row]:
     """Time `call(stop, args)` to two iteration caps, whose difference leaves out the set-up."""
-    best = timing.race(
-        {(name, cap): partial(call, peers.Stop(cap, gtol), args) for name, call in calls.items() for cap in caps}
-    )
+    runs = {(name, cap): partial(call, peers.Stop(cap, gtol), args) for name, call in calls.items() for cap in caps}
+    best = timing.race(runs, least=3)  # One slow run to the first cap would make a solver look fast.
     rows = {}
     for name in calls:
         (early_time, early), (late_time, late) = (best[name, cap] for cap in caps)
@@ -114,7 +113,8 @@ def measure(key: timing.Row, names: list[str], options: argparse.Namespace) -> l
     for name, row in rows.items():
         row |= solutions.get(name, {}) | costs[name]
         if n >= 1_000_000 and times[name]:
-            row["bandwidth"] = 4 * MEMORY * case.x0.nbytes / (1e-6 * times[name]) / read_bandwidth()
+            itemsize = {peers.OURS: 4, "scipy": 8}.get(name, case.x0.itemsize)  # of the history
+            row["bandwidth"] = 4 * MEMORY * n * itemsize / (1e-6 * times[name]) / read_bandwidth()
     if times.get(peers.OURS):
         rows[peers.OURS][timing.RATIO] = timing.speed_up(times)
         if times.get(native.NAME):

@@ -72,17 +72,19 @@ def compiled(solve: Any, *arguments: Any) -> Any:
     return solve
 
 
-def race(calls: dict[Hashable, Callable[[], Any]], patience: float = 0.7) -> dict[Any, tuple[float, Any]]:
+def race(
+    calls: dict[Hashable, Callable[[], Any]], patience: float = 0.7, least: int = 1
+) -> dict[Any, tuple[float, Any]]:
     """The best time of each call, with its output.
 
     The calls take turns for five rounds, so that a noisy spell hits them alike. Within a round a call repeats
-    for 3 ms. One that has used `patience` seconds sits out the remaining rounds.
+    for 3 ms. One that has had `least` rounds and used `patience` seconds sits out the rest.
     """
     best = dict.fromkeys(calls, (math.inf, None))
     spent = dict.fromkeys(calls, 0.0)
-    for _ in range(5):
+    for lap in range(5):
         for key, call in calls.items():
-            until = min(spent[key] + 0.003, patience)
+            until = min(spent[key] + 0.003, math.inf if lap < least else patience)
             while spent[key] < until:
                 seconds, output = timed(call)
                 spent[key] += seconds

@@ -5,6 +5,7 @@ it bounds the decrease that is left, unless an unknown is wrong by more than its
 whatever the units of the unknowns. `python -m benchmarks.stopping` measures the constants.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -61,7 +62,7 @@ class Iterate(NamedTuple):
     g: Vector
     direction: Vector
     length: jax.Array  # the model's step is `length * direction`
-    lagging: Vector  # 1 for each unknown whose slope hardly responded to the last step
+    lagging: Callable[[], Vector]  # `odd_units.lagging`, left for the survey to compute
     box: Box
     typical: Vector  # the size of each unknown: `scale`, or else that of the start
     extent: jax.Array  # the largest typical size, and at least 1
@@ -90,7 +91,7 @@ def _survey(iterate: Iterate, wanted: jax.Array) -> Survey:
         x, r = abs(iterate.x), abs(iterate.box.reduce(iterate.x, iterate.g))
         size = each(jnp.maximum, x, iterate.typical)
         motion = each(lambda d, size: jnp.where(d == 0, 0, jnp.abs(d) / size), iterate.direction.astype(x.dtype), size)
-        return sums(r * x, r * size, motion, x, iterate.lagging.astype(x.dtype))
+        return sums(r * x, r * size, motion, x, iterate.lagging().astype(x.dtype))
 
     G, typical, motion, total, lagging = rarely(wanted, take, like=iterate.x)
     return Survey(G, typical, motion * iterate.length, total / iterate.extent, lagging)

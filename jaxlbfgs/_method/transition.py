@@ -96,7 +96,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         iterations=now.iterations,
         evaluations=now.evaluations,
     )
-    lagging = odd_units.lagging(seen.pair, seen.gradient, preconditioner(problem))
+    lagging = functools.partial(odd_units.lagging, seen.pair, seen.gradient, preconditioner(problem))
     iterate = stopping.Iterate(
         at.x, at.g, at.direction, at.length, lagging, problem.box, problem.typical, problem.extent
     )

@@ -154,7 +154,7 @@ def test_differences_get_the_budget_that_their_higher_accuracy_takes():
     rng = np.random.default_rng(0)
     A, b = rng.normal(size=(145, 128)), rng.normal(size=145)
     result = minimize(lambda x: np.sum((A @ x - b) ** 2), np.zeros(128))
-    assert result.success
+    assert result.success and result.nit < 250  # Rounding in the differences must not pass for odd units.
     np.testing.assert_allclose(result.x, np.linalg.lstsq(A, b)[0], atol=1e-3)
 
 

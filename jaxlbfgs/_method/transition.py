@@ -33,13 +33,18 @@ class Position(NamedTuple):
     descent: jax.Array
 
 
-def transition(state: State, value: jax.Array, g: Vector, aux: Aux) -> State:
-    """Take in the objective's value and gradient at `state.trial`, and choose the next trial."""
-    state = digest(state, value, g, aux, ~state.done)
+def transition(state: State, value: jax.Array, g: Vector, aux: Aux, exact: jax.Array | bool = True) -> State:
+    """Take in the objective's value and gradient at `state.trial`, and choose the next trial.
+
+    A gradient that is not `exact` comes from differences, whose rounding makes slopes repeat as if they lagged.
+    """
+    state = digest(state, value, g, aux, ~state.done, exact)
     return propose(replace(state, scalars=together(state.scalars)))
 
 
-def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) -> State:
+def digest(
+    state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array, exact: jax.Array | bool = True
+) -> State:
     """Judge the trial, move there if it is accepted, and decide whether to go on. Nothing changes unless `live`."""
     problem, old = state.problem, state.scalars
     precision = stopping.Precision.of(problem.layout.block_dtypes, value.dtype)
@@ -64,7 +69,7 @@ def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array)
         fresh, functools.partial(_forget, problem), (state.model, old.reach), state.trial, seen.gradient, old.restarting
     )
     at = Position(state.x, state.g, model, state.direction, old.length, old.descent)
-    seen = seen._replace(pair=seen.pair._replace(usable=usable))
+    seen = seen._replace(pair=seen.pair._replace(usable=usable, slight=seen.pair.slight & exact))
     at = usually(moved, functools.partial(_move, problem), at, state.trial, g, seen, reach, stretch, like=g)
     aux = select(moved | (live & old.unverified), aux, state.aux)
     step = jnp.where(stepped & ~usable, BOOST * old.search.step, 1)

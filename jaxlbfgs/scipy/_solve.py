@@ -41,7 +41,8 @@ class Solve:
         # The path ends at the iterate. With differences, its last steps may all be too short for `hess_inv`.
         self.path = deque([objective(x0)], maxlen=None if self.differences else (memory or DEFAULT_PAIRS) + 1)
         options = {"max_iterations": limits.maxiter, "max_evaluations": limits.maxfun, "max_line_search": limits.maxls}
-        self.stepper = Stepper(x0, bounds, memory, options if limits.gtol is None else options | {"gtol": limits.gtol})
+        options |= {} if limits.gtol is None else {"gtol": limits.gtol}
+        self.stepper = Stepper(x0, bounds, memory, options, exact=not self.differences)
         self.proposal = x0, x0  # the ends of the latest step that the curvature model chose
         self.probed: Point | None = None
         self.fitted = np.inf  # the value at which the differences were last fitted to the unknowns

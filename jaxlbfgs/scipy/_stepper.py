@@ -44,16 +44,22 @@ def _own_settings() -> Iterator[None]:
 
 
 class Stepper:
-    """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`."""
+    """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`.
 
-    def __init__(self, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: dict[str, float]):
+    The gradients are `exact` unless they come from differences.
+    """
+
+    def __init__(
+        self, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: dict[str, float], exact: bool
+    ):
         self._n = self._size = n = x0.size
         if n <= MOST_PADDED:
             self._size = max(LEAST_PADDED, 1 << (n - 1).bit_length())
             lower, upper = bounds or (-np.inf, np.inf)
             x0, bounds = self._pad(x0, 0), (self._pad(lower, -np.inf), self._pad(upper, np.inf))
-        spare = np.zeros(self._size + 1 + ALIGNMENT // 8)
-        self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 1]
+        spare = np.zeros(self._size + 2 + ALIGNMENT // 8)
+        self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 2]
+        self._evaluation[-1] = exact
         with _own_settings():
             begin, self._advance, self._again = _programs(self._size, bounds is not None, memory, tuple(limits))
             self._state = begin(x0, bounds, np.array(list(limits.values()), float))
@@ -64,7 +70,7 @@ class Stepper:
         return padded
 
     def tell(self, value: float, grad: np.ndarray) -> Reply:
-        self._evaluation[: self._n], self._evaluation[-1] = grad, value
+        self._evaluation[: self._n], self._evaluation[-2] = grad, value
         with _own_settings():
             self._state, output = self._advance(self._state, self._evaluation)
         reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
@@ -102,7 +108,8 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
     def advance(packed: Packed, evaluation: jax.Array) -> tuple[Packed, jax.Array]:
         state = unpack(packed)
         layout = state.problem.layout
-        state = transition(state, evaluation[-1], layout.pack_gradient([evaluation[:-1]]), state.aux)
+        g, value, exact = layout.pack_gradient([evaluation[:-2]]), evaluation[-2], evaluation[-1] != 0
+        state = transition(state, value, g, state.aux, exact)
         counts = jnp.stack([state.scalars.status, state.scalars.iterations]).astype(float)
         return pack(state), jnp.concatenate([*layout.unpack(state.trial), counts])
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxlbfgs._drivers.result import Result
 from jaxlbfgs._method.state import State
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array, is_key, snapshot
-from jaxlbfgs._vectors.leaves import is_traced, split_params
+from jaxlbfgs._vectors.leaves import is_foreign_array, is_traced, split_params
 from jaxlbfgs._vectors.sharding import varying
 
 
@@ -88,9 +88,8 @@ def _is_list_of_vectors(starts: PyTree) -> bool:
 
 
 def _as_array(leaf: Any, path: str) -> Any:
-    is_foreign = hasattr(leaf, "__array__") and not is_array(leaf)  # such as a DataFrame
     try:
-        return np.asarray(leaf) if is_foreign or _is_list_of_numbers(leaf) else leaf
+        return np.asarray(leaf) if is_foreign_array(leaf) or _is_list_of_numbers(leaf) else leaf
     except ValueError as error:
         raise ValueError(f"starts{path} is a list whose rows differ in length.") from error
 

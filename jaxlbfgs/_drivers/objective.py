@@ -13,7 +13,7 @@ from jax import lax
 from jaxlbfgs._drivers.shard_map import check_axes, check_differentiable
 from jaxlbfgs._method.state import Aux, State
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
-from jaxlbfgs._vectors.leaves import is_traced, like_params
+from jaxlbfgs._vectors.leaves import is_foreign_array, is_traced, like_params
 from jaxlbfgs._vectors.program import Program, split, trace
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.vector import Vector
@@ -116,7 +116,7 @@ def _check_integers(args: Any) -> None:
 
 def _note_non_arrays(error: Exception, args: tuple[Any, ...]) -> None:
     for i, arg in enumerate(args):
-        if not is_array(arg) and (isinstance(arg, list) or hasattr(arg, "__array__")):
+        if isinstance(arg, list) or is_foreign_array(arg):
             error.add_note(f"args[{i}] is a {type(arg).__name__}. If fun expects an array, pass np.asarray of it.")
 
 

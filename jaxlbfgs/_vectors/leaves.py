@@ -25,6 +25,11 @@ def spans_processes(tree: PyTree) -> bool:
     return jax.process_count() > 1 and not all(array.is_fully_addressable for array in arrays)
 
 
+def is_foreign_array(leaf: Any) -> bool:
+    """Whether `leaf` is another library's array, such as a pandas Series."""
+    return hasattr(leaf, "__array__") and not is_array(leaf)
+
+
 def _kind(leaf: Any) -> str:
     """One of "float" (complex too), "integer" and "other"."""
     if is_array(leaf):
@@ -53,7 +58,7 @@ def _foreign_numbers(leaf: Any) -> str | None:
     if is_array(leaf):
         return "an array of dtype object" if leaf.dtype == object else None
     is_number = isinstance(leaf, numbers.Number) and not isinstance(leaf, int)
-    return f"a {type(leaf).__name__}" if is_number or hasattr(leaf, "__array__") else None
+    return f"a {type(leaf).__name__}" if is_number or is_foreign_array(leaf) else None
 
 
 def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) -> tuple[Layout, list[Any], list[Any]]:

@@ -3,21 +3,26 @@
 import importlib
 from types import ModuleType
 
-from jaxlbfgs._batches.found import Found
-from jaxlbfgs._batches.multistart import multistart
-from jaxlbfgs._derivatives.covariance import covariance
-from jaxlbfgs._diagnosis.check_gradient import check_gradient
-from jaxlbfgs._diagnosis.diagnose import diagnose
-from jaxlbfgs._drivers.ask_tell import ask, init, step, tell
-from jaxlbfgs._drivers.result import Result
-from jaxlbfgs._drivers.run import run
+from jaxlbfgs._ask_tell import ask, init, step, tell
+from jaxlbfgs._covariance.covariance import Covariance, covariance
+from jaxlbfgs._diagnosis.check_gradient import GradientCheck, check_gradient
+from jaxlbfgs._diagnosis.diagnose import Diagnosis, diagnose
+from jaxlbfgs._engine.host.interrupt import interrupted
 from jaxlbfgs._method.state import State, Trace
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._multistart.found import Found
+from jaxlbfgs._multistart.multistart import multistart
+from jaxlbfgs._problem.result import Result
+from jaxlbfgs._run import run
 from jaxlbfgs._saving.checkpoint import load, save
-from jaxlbfgs._watching.interrupt import interrupted
+
+__version__ = "0.2.0"
 
 __all__ = [
+    "Covariance",
+    "Diagnosis",
     "Found",
+    "GradientCheck",
     "Result",
     "State",
     "Status",

@@ -21,18 +21,18 @@ import optax
 from jax import lax
 from jax.extend.core import Jaxpr, Literal
 
-from jaxlbfgs._derivatives.hessian import equations
-from jaxlbfgs._derivatives.implicit import refuse_derivatives
-from jaxlbfgs._drivers.ask_tell import NO_DERIVATIVE
-from jaxlbfgs._drivers.objective import cacheable, check_value, evaluate, trace_objective
-from jaxlbfgs._drivers.options import MOST_MEMORY, Options, read_size
-from jaxlbfgs._drivers.reopen import reopen
-from jaxlbfgs._drivers.start import NO_AUX, start
+from jaxlbfgs._ask_tell import NO_DERIVATIVE
+from jaxlbfgs._method import access
+from jaxlbfgs._method.lifecycle import reopen, with_next_point
 from jaxlbfgs._method.state import Aux, State
 from jaxlbfgs._method.transition import transition
+from jaxlbfgs._problem.objective import cacheable, check_value, evaluate, trace_objective
+from jaxlbfgs._problem.options import MOST_MEMORY, Options, read_size
+from jaxlbfgs._problem.start import NO_AUX, start
+from jaxlbfgs._tracing.autodiff import equations, refuse_derivatives
+from jaxlbfgs._tracing.program import Program, call_compiled, split
 from jaxlbfgs._vectors.layout import Layout, PyTree
 from jaxlbfgs._vectors.leaves import like_params
-from jaxlbfgs._vectors.program import Program, call_compiled, split
 from jaxlbfgs._vectors.vector import Vector, each
 
 __all__ = ["LbfgsState", "LinesearchInfo", "lbfgs"]
@@ -138,7 +138,7 @@ def lbfgs(
             jnp.asarray(check_value(value, "value")).reshape(()),
             like_params("grad", grad, layout),
         )
-        inputs = cacheable(objective, solver.trial), solver, state._replace(solver=()), *given
+        inputs = cacheable(objective, solver.x), solver, state._replace(solver=()), *given
         return call_compiled(_update, *refuse_derivatives(inputs, NO_DERIVATIVE))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -211,7 +211,7 @@ def _update(
     trusted = reopened & ~(cached & changed) & ~_any(each(operator.ne, x, solver.x))
     trusted &= not any(leaf.is_complex for leaf in layout.leaves)
     value = value.astype(objective.output_shapes().value.dtype)
-    last_iteration = solver.scalars.iterations + 1
+    last_iteration = access.summary(solver).iterations + 1
 
     # The solver keeps the auxiliary output of its iterate: here, the update that leads there and the value.
     def trip(carry: tuple[State, jax.Array, jax.Array]) -> tuple[State, jax.Array, jax.Array]:
@@ -220,12 +220,13 @@ def _update(
         landing = layout.round(x + step)
         new_value, new_g = lax.cond(known, lambda: (value, g), lambda: evaluate(objective, landing)[:2])
         # A bound that the sum misses by rounding must still hold its variable. The next update reaches it.
-        trial = each(jnp.where, solver.problem.box.at_wall(solver.trial), solver.trial, landing)
-        solver = transition(replace(solver, trial=trial), new_value, new_g, Aux(*split((step, new_value))))
+        asked = access.next_point(solver)
+        trial = each(jnp.where, solver.problem.box.at_wall(asked), asked, landing)
+        solver = transition(with_next_point(solver, trial), new_value, new_g, Aux(*split((step, new_value))))
         return solver, jnp.bool_(False), evaluations + (~known).astype(jnp.int32)
 
     solver, _, evaluations = lax.while_loop(
-        lambda carry: ~carry[0].done & (carry[0].scalars.iterations < last_iteration),
+        lambda carry: ~carry[0].done & (access.summary(carry[0]).iterations < last_iteration),
         trip,
         (replace(solver, aux=Aux(*split((x.full(0), value)))), trusted, jnp.int32(0)),
     )
@@ -235,7 +236,7 @@ def _update(
         params=_tree(solver, layout.unpack(layout.round(x + step))),
         value=value.astype(state.value.dtype),
         grad=_tree(solver, layout.unpack_gradient(solver.g)),
-        gradient_norm=solver.scalars.gradient_norm.astype(state.value.dtype),
+        gradient_norm=access.summary(solver).gradient_norm.astype(state.value.dtype),
         done=solver.done,
         info=LinesearchInfo(evaluations),
         fingerprint=fingerprint,
@@ -250,7 +251,7 @@ def _any(flags: Vector) -> jax.Array:
 def _step_to(solver: State, x: Vector) -> Vector:
     """The update that takes `x` to the trial point, as nearly as a rounded sum can without leaving the box."""
     layout, box = solver.problem.layout, solver.problem.box
-    step = layout.round(each(lambda new, old: jnp.where(new == old, 0, new - old), solver.trial, x))
+    step = layout.round(each(lambda new, old: jnp.where(new == old, 0, new - old), access.next_point(solver), x))
     if box.is_free:
         return step
     landing = layout.round(x + step)

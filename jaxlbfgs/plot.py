@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._batches.found import Found
-from jaxlbfgs._drivers.options import read_bounds
-from jaxlbfgs._drivers.result import Result
-from jaxlbfgs._drivers.run import run
 from jaxlbfgs._method.state import Trace
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._multistart.found import Found
+from jaxlbfgs._problem.options import read_bounds
+from jaxlbfgs._problem.result import Result
+from jaxlbfgs._run import run
 from jaxlbfgs._vectors.layout import Layout, PyTree
 from jaxlbfgs._vectors.leaves import for_each_leaf, split_params
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
 from jaxlbfgs import Status
-from jaxlbfgs._batches.lanes import lanes_last
-from jaxlbfgs._batches.plan import Plan
+from jaxlbfgs._engine.batches.lanes import lanes_last
+from jaxlbfgs._engine.batches.plan import Plan
 
 RNG = np.random.default_rng(0)
 
@@ -27,7 +27,7 @@ def bowl(x, centre):
     ids=["one by one", "pool", "pool with lanes last"],
 )
 def test_nested_lanes_of_starts_data_bounds_and_budgets(plan, memory, monkeypatch):
-    monkeypatch.setattr("jaxlbfgs._batches.batch.plan", lambda *_: plan)
+    monkeypatch.setattr("jaxlbfgs._engine.batches.batch.plan", lambda *_: plan)
 
     def solve(start, budget, centre, upper):
         options = {"bounds": (None, upper), "gtol": 1e-8, "max_evaluations": budget, "memory": memory, "trace": 2}

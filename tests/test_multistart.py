@@ -10,8 +10,8 @@ from scipy.stats import qmc
 
 import jaxlbfgs
 from jaxlbfgs import Status, multistart
-from jaxlbfgs._batches.minima import Ends, by_params, by_value
-from jaxlbfgs._batches.starts import halton
+from jaxlbfgs._multistart.minima import Ends, by_params, by_value
+from jaxlbfgs._multistart.starts import halton
 from tests.problems import rosenbrock
 
 KEY = jax.random.key(0)
@@ -209,7 +209,7 @@ def test_progress(capsys):
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch, ctrl_c):
-    monkeypatch.setattr("jaxlbfgs._watching.monitor.Pace.learn", ctrl_c)
+    monkeypatch.setattr("jaxlbfgs._engine.host.monitor.Pace.learn", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         multistart(himmelblau, STARTS, (1.0,))
     best = jaxlbfgs.interrupted()

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
 from jaxlbfgs import Status
-from jaxlbfgs._derivatives.newton import FIRST_REVIEW, conjugate_gradients
+from jaxlbfgs._local.newton import FIRST_REVIEW, conjugate_gradients
 from jaxlbfgs._vectors.vector import Vector, each
 from tests.derivatives import START, T, jacobians, jit, softened
 

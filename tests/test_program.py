@@ -11,7 +11,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxlbfgs import init, run, step
-from jaxlbfgs._vectors.program import trace
+from jaxlbfgs._tracing.program import trace
 from jaxlbfgs._vectors.vector import Vector
 
 START = np.zeros(2)

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 import jaxlbfgs
-from jaxlbfgs._drivers.ask_tell import _tell_donated
-from jaxlbfgs._drivers.start import NO_AUX
+from jaxlbfgs._ask_tell import _tell_donated
+from jaxlbfgs._problem.start import NO_AUX
 
 
 def test_the_example_steps_back_from_a_failing_subprocess(capsys):

@@ -10,7 +10,7 @@ import pytest
 
 import jaxlbfgs
 from jaxlbfgs import Status
-from jaxlbfgs._watching import eager, monitor, traced
+from jaxlbfgs._engine.host import eager, monitor, traced
 from tests.problems import ROSENBROCK_START as START
 from tests.problems import rosenbrock
 

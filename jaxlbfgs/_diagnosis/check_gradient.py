@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxlbfgs._diagnosis.differences import Comparison, Direction, compare, worst_entry
 from jaxlbfgs._diagnosis.probe import Probe, compiled, require_concrete, traced, untraced
-from jaxlbfgs._drivers.result import Result
-from jaxlbfgs._drivers.start import start
 from jaxlbfgs._method.state import State
+from jaxlbfgs._problem.result import Result
+from jaxlbfgs._problem.start import start
 from jaxlbfgs._vectors.layout import PyTree
 
 MOST_SINGLE = 64  # Up to this many unknowns, each is moved on its own.

@@ -10,11 +10,12 @@ from jaxlbfgs._diagnosis.case import Finding, Solve
 from jaxlbfgs._diagnosis.check_gradient import paragraph
 from jaxlbfgs._diagnosis.probe import Probe, compiled, is_pair, require_concrete, traced, untraced
 from jaxlbfgs._diagnosis.verdicts import judge
-from jaxlbfgs._drivers.result import Result
+from jaxlbfgs._method import access
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._problem.result import Result
+from jaxlbfgs._tracing.program import Program
 from jaxlbfgs._vectors.layout import PyTree
-from jaxlbfgs._vectors.program import Program
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -108,10 +109,10 @@ def diagnose(
     solve = Solve(
         status=Status(int(result.status)),
         converged=bool(result.converged),
-        progress=float(np.fmax(float(state.scalars.watch.first) - float(result.value), 0)),
+        progress=float(np.fmax(float(access.summary(state).first_value) - float(result.value), 0)),
         value=float(result.value),
         evaluations=int(result.evaluations),
-        non_finite=int(state.scalars.non_finite),
+        non_finite=int(access.summary(state).non_finite),
         default_rule=state.problem.limits.default_rule,
         preconditioned=state.problem.precondition is not None,
     )

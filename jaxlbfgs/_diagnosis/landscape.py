@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlbfgs._derivatives.hessian import hessian_mode
 from jaxlbfgs._diagnosis.check_gradient import MOST_SINGLE
 from jaxlbfgs._diagnosis.probe import Probe, Sample
-from jaxlbfgs._vectors.program import Program, call_compiled, trace
+from jaxlbfgs._local.hessian import hessian_mode
+from jaxlbfgs._tracing.program import Program, call_compiled, trace
 from jaxlbfgs._vectors.vector import Vector
 
 LANCZOS_STEPS = 60

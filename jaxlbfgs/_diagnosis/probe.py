@@ -8,19 +8,19 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._drivers.ask_tell import ask
-from jaxlbfgs._drivers.objective import cacheable, check_value, evaluate, trace_objective
+from jaxlbfgs._ask_tell import ask
+from jaxlbfgs._method.lifecycle import with_next_point
 from jaxlbfgs._method.state import State
+from jaxlbfgs._problem.objective import cacheable, check_value, evaluate, trace_objective
+from jaxlbfgs._tracing.program import Program, call_compiled
 from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree
 from jaxlbfgs._vectors.leaves import is_traced, like_params
-from jaxlbfgs._vectors.program import Program, call_compiled
 from jaxlbfgs._vectors.vector import Vector
 
 Evaluator = Callable[[Vector], tuple[Any, Vector]]  # to the value and the gradient
@@ -54,7 +54,7 @@ def traced(fun: Callable[..., Any], state: State, args: Any, has_aux: bool, grad
 
 
 def compiled(objective: Program, state: State) -> Evaluator:
-    return functools.partial(call_compiled, _value_and_gradient, cacheable(objective, state.trial))
+    return functools.partial(call_compiled, _value_and_gradient, cacheable(objective, state.x))
 
 
 def _value_and_gradient(objective: Program, x: Vector) -> tuple[jax.Array, Vector]:
@@ -69,7 +69,7 @@ def untraced(fun: Callable[..., Any], state: State, args: Any, gradient: str | N
     layout = state.problem.layout
 
     def call(x: Vector) -> tuple[Any, Vector]:
-        output = fun(ask(replace(state, trial=x)), *(args if isinstance(args, tuple) else (args,)))
+        output = fun(ask(with_next_point(state, x)), *(args if isinstance(args, tuple) else (args,)))
         if not is_pair(output):
             raise TypeError(
                 "With traceable=False, fun must return (value, grad) or ((value, aux), grad), "
@@ -150,7 +150,7 @@ class Probe:
         return Vector(blocks)
 
     def params(self, x: np.ndarray) -> PyTree:
-        return ask(replace(self._state, trial=self.unflatten(x)))
+        return ask(with_next_point(self._state, self.unflatten(x)))
 
     def as_tree(self, flat: np.ndarray) -> PyTree:
         """A real array for each optimised leaf. A complex entry gets the larger of its two parts."""

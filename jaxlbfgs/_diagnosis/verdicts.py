@@ -7,7 +7,7 @@ from jaxlbfgs._diagnosis.case import UNFINISHED, Case, Finding, Solve
 from jaxlbfgs._diagnosis.landscape import Landscape
 from jaxlbfgs._diagnosis.probe import Probe
 from jaxlbfgs._method.status import Status
-from jaxlbfgs._vectors.program import Program
+from jaxlbfgs._tracing.program import Program
 
 BAD_SPREAD = 1e3  # of the unknowns' natural units, which puts a factor of a million between their curvatures
 

@@ -1,1 +1,1 @@
-"""The transition and its parts. It sees neither `fun` nor raw input."""
+"""The transition and its parts. Other packages read its state through `access`, and change it through `lifecycle`."""

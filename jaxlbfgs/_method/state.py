@@ -10,13 +10,13 @@ from jaxlbfgs._method.line_search import Search
 from jaxlbfgs._method.stalls import Watch
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.stopping import Limits
+from jaxlbfgs._tracing.program import Parts, Program
 from jaxlbfgs._vectors.layout import Layout
-from jaxlbfgs._vectors.program import Parts, Program
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.vector import Vector
 
 if TYPE_CHECKING:
-    from jaxlbfgs._drivers.result import Result
+    from jaxlbfgs._problem.result import Result
 
 
 Aux = Parts  # the objective's auxiliary output
@@ -90,7 +90,7 @@ class State:
 
     def result(self) -> "Result":
         """The best iterate so far, with status `RUNNING` unless the solve has ended."""
-        from jaxlbfgs._drivers.result import Result  # A result holds a state, so the import cannot be at the top.
+        from jaxlbfgs._problem.result import Result  # A result holds a state, so the import cannot be at the top.
 
         return Result.of(self)
 

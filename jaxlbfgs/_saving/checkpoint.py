@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._drivers.result import Result
 from jaxlbfgs._method.state import State
+from jaxlbfgs._problem.result import Result
 from jaxlbfgs._saving import archive
 from jaxlbfgs._saving.format import FOREIGN, Arrays, decode, encode
 from jaxlbfgs._vectors.layout import PyTree

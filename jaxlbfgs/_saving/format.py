@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._drivers.start import NO_AUX, start
 from jaxlbfgs._method.state import Aux, State
+from jaxlbfgs._problem.start import NO_AUX, start
 from jaxlbfgs._saving import placement
 from jaxlbfgs._saving.describe import Slot, describe, rebuild, rebuild_like
+from jaxlbfgs._tracing.program import join, split
 from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree, is_key
-from jaxlbfgs._vectors.program import join, split
 from jaxlbfgs._vectors.record import record
 from jaxlbfgs._vectors.sharding import mesh_of, onto_mesh
 from jaxlbfgs._vectors.vector import Vector

@@ -1,1 +1,1 @@
-"""Pytrees as vectors, their algebra on one device or many, and traced programs."""
+"""Pytrees as vectors, and their algebra on one device or many."""

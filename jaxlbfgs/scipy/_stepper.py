@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlbfgs._drivers.reopen import reopen
-from jaxlbfgs._drivers.start import start
+from jaxlbfgs._method import access
+from jaxlbfgs._method.lifecycle import reopen
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.transition import transition
+from jaxlbfgs._problem.start import start
 
 SMALL_ARRAY = 512  # Up to this size, copying an array costs less than handing it over on its own.
 ALIGNMENT = 64  # bytes. XLA reads an array that starts on such a boundary without copying it.
@@ -110,8 +111,8 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
         layout = state.problem.layout
         g, value, exact = layout.pack_gradient([evaluation[:-2]]), evaluation[-2], evaluation[-1] != 0
         state = transition(state, value, g, state.aux, exact)
-        counts = jnp.stack([state.scalars.status, state.scalars.iterations]).astype(float)
-        return pack(state), jnp.concatenate([*layout.unpack(state.trial), counts])
+        counts = jnp.stack([access.summary(state).status, access.summary(state).iterations]).astype(float)
+        return pack(state), jnp.concatenate([*layout.unpack(access.next_point(state)), counts])
 
     def again(packed: Packed) -> Packed:
         state = unpack(packed)

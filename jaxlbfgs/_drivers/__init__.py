@@ -1,1 +1,0 @@
-"""Check the input, trace `fun`, run the loop, and word the result."""

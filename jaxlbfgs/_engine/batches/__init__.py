@@ -1,0 +1,1 @@
+"""How a batch of solves is laid out under `vmap`."""

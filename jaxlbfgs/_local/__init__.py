@@ -1,0 +1,1 @@
+"""What the objective looks like near a point: Hessian products, differences, linear solves, noise and kinks."""

@@ -1,0 +1,108 @@
+"""What other packages may read from a state, besides its `problem`, `x`, `g`, `aux`, `trace` and `done`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlbfgs._method import diagonal
+from jaxlbfgs._method.state import State
+from jaxlbfgs._method.transition import preconditioner
+from jaxlbfgs._vectors.vector import Vector, each, select
+
+MOST_PER_PAIR = 2  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
+
+
+class Summary(NamedTuple):
+    """The numbers that describe a solve so far. For a batch, each has the batch's shape."""
+
+    status: jax.Array
+    value: jax.Array  # at x, with the L1 penalty
+    first_value: jax.Array  # at the start, on the present objective
+    gradient_norm: jax.Array  # the max-norm of the projected gradient at x
+    iterations: jax.Array
+    evaluations: jax.Array
+    non_finite: jax.Array  # evaluations that gave NaN or infinity
+
+
+class Remaining(NamedTuple):
+    """How far x is from the minimum, by the solver's estimate. It means nothing unless it is `known`."""
+
+    step: Vector
+    decrease: jax.Array
+    known: jax.Array
+
+
+def summary(state: State) -> Summary:
+    now = state.scalars
+    counts = now.iterations, now.evaluations, now.non_finite
+    return Summary(now.status, now.value, now.watch.first, now.gradient_norm, *counts)
+
+
+def next_point(state: State) -> Vector:
+    """Where the objective is to be evaluated next."""
+    return state.trial
+
+
+def noise_floor(state: State) -> jax.Array:
+    """By how much rounding and noise change the value near x."""
+    return state.problem.layout.eps * jnp.abs(state.scalars.value) + state.scalars.watch.noise
+
+
+def remaining(state: State) -> Remaining:
+    now = state.scalars
+    decrease = jnp.abs(now.search.slope)
+    # A probe is far too long on purpose, and the step that stalled may be too short. This is their geometric mean.
+    share = jnp.where(now.watch.stalls > 0, jnp.fmin(jnp.sqrt(now.watch.promise / decrease), 1), 1)
+    step = state.direction.astype(state.x.dtype) * (share * now.length)
+    return Remaining(step, share * decrease, state.model.pairs > 0)
+
+
+def units(state: State) -> Vector:
+    """The unknowns' units, up to a common factor: the root of the model's diagonal of the inverse Hessian."""
+    return each(jnp.sqrt, state.model.D.astype(state.x.dtype))
+
+
+def units_are_guessed(state: State) -> jax.Array:
+    """After a late stall the solver has swapped its model for a guess from the sizes of x."""
+    return state.model.pairs < state.scalars.iterations // 2
+
+
+def inverse_hessian(state: State, v: Vector) -> Vector:
+    """The model's product on the variables that are not at a wall."""
+    box, model = state.problem.box, state.model
+    v = box.off_walls(state.x, v)
+    size = v.max_abs()
+    size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
+    product = model.apply((v / size).astype(state.direction.dtype), preconditioner(state.problem))
+    # Without a pair, the gain and the diagonal have arbitrary sizes.
+    product, known = product.astype(v.dtype), model.pairs > 0
+    initial = v if state.problem.precondition is None else product * size
+    return box.off_walls(state.x, select(known, product * (model.gain * size), initial))
+
+
+def hessian_preconditioner(state: State) -> Callable[[Vector], Vector]:
+    """`v -> M v`, where M approximates the inverse Hessian up to a factor, for use at each step of a linear solve.
+
+    Of a large L-BFGS model it is only the initial matrix: see `benchmarks/derivatives.py`.
+    """
+    problem, given, like = state.problem, preconditioner(state.problem), state.model.D
+    if problem.memory is not None and problem.layout.size > MOST_PER_PAIR * problem.memory:
+        return lambda v: diagonal.apply(like.astype(v.dtype), v, given)
+    linear = None if given is None else _declared_linear(given)
+    # Linearising does once, here, all the work that does not depend on `v`.
+    apply = jax.linearize(lambda v: state.model.apply(v, linear), like.full(1))[1]
+    return lambda v: apply(v.astype(like.dtype)).astype(v.dtype)
+
+
+def _declared_linear(function: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:
+    """The user's preconditioner is linear, whether or not JAX can differentiate it."""
+    linear = jax.custom_jvp(function)
+    linear.defjvp(lambda primals, tangents: (function(*primals), function(*tangents)))
+    return linear
+
+
+def model_arrays(state: State) -> list[jax.Array]:
+    """The arrays of the curvature model, which are most of a state's memory."""
+    return jax.tree.leaves(state.model)

@@ -1,0 +1,110 @@
+"""How other packages make and change a state, apart from the transition."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlbfgs._method import line_search
+from jaxlbfgs._method.curvature import Model
+from jaxlbfgs._method.dense import Bfgs, Sr1
+from jaxlbfgs._method.lbfgs import Lbfgs
+from jaxlbfgs._method.stalls import Watch
+from jaxlbfgs._method.state import Aux, Problem, Scalars, State, Trace
+from jaxlbfgs._method.status import Status
+from jaxlbfgs._vectors.control import Bundle
+from jaxlbfgs._vectors.vector import Vector, place, scalar, select
+
+# From this many unknowns on, an iteration's time goes into reading the history, which is then kept in
+# float32. The iterate, its gradient and every test on them keep the working dtype.
+COMPACT_SIZE = 1000
+
+
+def first_state(problem: Problem, x: Vector, status: jax.Array, aux: Aux, trace: Trace | None) -> State:
+    """A state that knows nothing yet, and asks for an evaluation at `x`."""
+    compact = problem.layout.size >= COMPACT_SIZE and problem.method == "lbfgs"
+    diagonal = x.full(1, np.float32 if compact else None)
+    unknown, zero, one = scalar(jnp.nan), jnp.int32(0), scalar(1)
+    scalars = Scalars(
+        value=unknown,
+        unit=one,
+        gradient_norm=unknown,
+        length=one,
+        descent=one,
+        reach=one,
+        search=line_search.start(unknown, unknown, one),
+        watch=Watch.start(unknown, unknown),
+        iterations=zero,
+        evaluations=zero,
+        non_finite=zero,
+        status=status,
+        unverified=jnp.bool_(True),
+        restarting=jnp.bool_(False),
+    )
+    return place(State(problem, x, x.full(0), aux, diagonal.full(0), x, _model(problem, diagonal), scalars, trace), x)
+
+
+def _model(problem: Problem, diagonal: Vector) -> Model:
+    if problem.memory is not None:
+        return Lbfgs.empty(diagonal, problem.memory)
+    return (Bfgs if problem.method == "bfgs" else Sr1).empty(diagonal)
+
+
+def resumed_state(state: State, problem: Problem, status: jax.Array, same_box: jax.Array, trace: Trace | None) -> State:
+    """`state` on `problem`, asking for an evaluation at its iterate, since the objective may have changed."""
+    now = state.scalars
+    value = jnp.where(same_box & (now.status != Status.NOT_FINITE.value), now.value, jnp.nan)
+    now = now._replace(value=value, status=status, unverified=jnp.bool_(True))
+    x = problem.box.clip(state.x)
+    return place(replace(state, problem=problem, x=x, trial=x, scalars=now, trace=trace), x)
+
+
+@jax.jit
+def reopen(state: State, x: Vector, condition: jax.Array | bool = True) -> State:
+    """If `condition` holds, ask for a new evaluation at `x`, and keep the history. A solve that has ended goes on."""
+    now = state.scalars
+    status = jnp.where(now.status == Status.INVALID_INPUT.value, now.status, Status.RUNNING.value)
+    moved = replace(state, x=x, scalars=now._replace(restarting=jnp.zeros_like(now.restarting)))
+    resumed = resumed_state(moved, state.problem, status, jnp.bool_(False), state.trace)
+    x, trial, now = select(
+        jnp.asarray(condition), (resumed.x, resumed.trial, resumed.scalars), (state.x, state.trial, now)
+    )
+    return replace(state, x=x, trial=trial, scalars=now)
+
+
+def halt(state: State, status: Any) -> State:
+    """End the solves that are still running with `status`. Where that is `RUNNING`, they go on."""
+    now = state.scalars
+    return replace(state, scalars=now._replace(status=_halted(now.status, status)))
+
+
+@jax.jit
+def _halted(current: jax.Array, status: jax.Array) -> jax.Array:
+    return jnp.where(current == Status.RUNNING.value, status, current)
+
+
+def with_next_point(state: State, x: Vector) -> State:
+    """For a caller that evaluates at `x`, and not exactly where the state asked."""
+    return replace(state, trial=x)
+
+
+def with_problem(state: State, problem: Problem | None) -> State:
+    """A loop carries states without their problem, which does not change."""
+    return replace(state, problem=problem)  # type: ignore[arg-type]
+
+
+def to_carry(state: State, bundled: bool) -> Any:
+    """What a loop carries from one evaluation to the next."""
+    return replace(with_problem(state, None), scalars=Bundle.of(state.scalars) if bundled else state.scalars)  # type: ignore[arg-type]
+
+
+def from_carry(carry: Any, problem: Problem, bundled: bool) -> State:
+    return replace(carry, problem=problem, scalars=carry.scalars.open() if bundled else carry.scalars)
+
+
+def map_model(function: Callable[[Any], Any], state: State) -> State:
+    """`state`, with `function` applied to the pytree of its curvature model."""
+    return replace(state, model=function(state.model))

@@ -1,0 +1,1 @@
+"""Traced programs, the cache of compiled ones, and what JAX can differentiate."""

@@ -34,7 +34,7 @@ class Objective:
             value, grad = self.function(x, *(self.single_data if x.dtype == np.float32 else self.data))
             return value + self.constant, grad
 
-    def plus(self, constant: float) -> "Objective":
+    def plus(self, constant: float) -> Objective:
         return Objective(self.function, *self.data, constant=float(np.float32(constant)))
 
 

@@ -64,7 +64,7 @@ class Task:
     def clip(self, x: np.ndarray) -> np.ndarray:
         return x if self.bounds is None else np.clip(x, *self.bounds)
 
-    def transformed(self, factor: float, unit: np.ndarray, origin: np.ndarray | float = 0.0) -> "Task":
+    def transformed(self, factor: float, unit: np.ndarray, origin: np.ndarray | float = 0.0) -> Task:
         """The task of minimising `factor * f(origin + unit * z)` over z."""
 
         def value_and_grad(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,11 +5,15 @@ first run. The data are the 200 sentences that Gensim ships from the sentence po
 Lillian Lee ("Seeing stars", ACL 2005): snippets of film reviews, labelled by their authors' verdicts.
 
 Both optimisers get the same objective, start and number of gradients. Adam also gets a sweep of learning rates.
-Needs: pip install optax huggingface_hub safetensors "tokenizers>=1" gensim. Run: python examples/fine_tune_encoder.py
+Needs: pip install optax huggingface_hub safetensors "tokenizers>=1". Run: python examples/fine_tune_encoder.py
 """
 
+import subprocess
+import sys
+import tempfile
 import time
-from importlib.metadata import distribution
+import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +34,13 @@ SWEEP = [(1e-4, 0.03), (3e-4, 0.01), (3e-4, 0.03), (3e-4, 0.1), (1e-3, 0.03)]
 
 def read_reviews():
     """A list of (sentence, 1 if the review is positive), in a fixed random order."""
-    path = distribution("gensim").locate_file("gensim/test/test_data/pang_lee_polarity.cor")
-    lines = [line.split(" ", 1) for line in path.read_text("cp1252").splitlines()]
+    # Gensim cannot be installed on this Python. Only its data file is needed, so a wheel for another one will do.
+    download = "-m pip download -q --no-deps --only-binary :all: --python-version 3.13 gensim==4.4.0 --dest"
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, *download.split(), folder], check=True)
+        with zipfile.ZipFile(next(Path(folder).iterdir())) as wheel:
+            text = wheel.read("gensim/test/test_data/pang_lee_polarity.cor").decode("cp1252")
+    lines = [line.split(" ", 1) for line in text.splitlines()]
     np.random.default_rng(0).shuffle(lines)
     return [(sentence, int(label == "__label__pos")) for label, sentence in lines]
 

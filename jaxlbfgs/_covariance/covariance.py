@@ -36,7 +36,7 @@ def covariance(
     has_aux: bool = False,
     gradient: str = "reverse",
     dense: bool | None = None,
-) -> "Covariance":
+) -> Covariance:
     """The inverse of the true Hessian of `fun` at `result.params`.
 
     It is the covariance of the estimate if `fun` is a negative log-likelihood, such as half of a chi-square.

@@ -21,7 +21,7 @@ class Direction(NamedTuple):
     entries: np.ndarray  # the unknowns that move
     size: np.ndarray  # by how much, at a step of 1
 
-    def part(self, which: slice) -> "Direction":
+    def part(self, which: slice) -> Direction:
         return Direction(self.entries[which], self.size[which])
 
 

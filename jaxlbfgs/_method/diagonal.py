@@ -24,7 +24,7 @@ class Lesson(NamedTuple):
     on_y: jax.Array
 
     @staticmethod
-    def of(pair: Pair, pairs: jax.Array, gain: jax.Array, precondition: Preconditioner) -> "Lesson":
+    def of(pair: Pair, pairs: jax.Array, gain: jax.Array, precondition: Preconditioner) -> Lesson:
         rate = jnp.maximum(1, pair.s.size**0.5 / (1 + scalar(pairs) / SETTLING))
         # This factor only keeps D in range: the gain takes it out again.
         level = jnp.clip(1 / pair.descent, 0.5, 2) if precondition is None else scalar(1)

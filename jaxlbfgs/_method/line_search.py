@@ -27,7 +27,7 @@ class Rules(NamedTuple):
     narrow: Any = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
     wolfe: bool = True
 
-    def blind(self, condition: jax.Array) -> "Rules":
+    def blind(self, condition: jax.Array) -> Rules:
         """Where no curvature is known, the step is a guess: it may be far too short, or land on a plateau."""
         decrease, growth = jnp.where(condition, 0.1, self.decrease), jnp.where(condition, 100, self.most_growth)
         return self._replace(decrease=scalar(decrease), most_growth=scalar(growth))

@@ -54,7 +54,7 @@ class Watch(NamedTuple):
     noise: jax.Array  # the largest seen in the values so far
 
     @staticmethod
-    def start(value: jax.Array, gradient_norm: jax.Array) -> "Watch":
+    def start(value: jax.Array, gradient_norm: jax.Array) -> Watch:
         zero, one = jnp.int32(0), scalar(1)
         return Watch(value, value, gradient_norm, zero, zero, one, scalar(jnp.inf), one, scalar(0))
 

@@ -88,7 +88,7 @@ class State:
         """Whether the solve has ended. From then on `tell` and `step` change nothing."""
         return self.scalars.status != Status.RUNNING.value
 
-    def result(self) -> "Result":
+    def result(self) -> Result:
         """The best iterate so far, with status `RUNNING` unless the solve has ended."""
         from jaxlbfgs._problem.result import Result  # A result holds a state, so the import cannot be at the top.
 

@@ -52,7 +52,7 @@ class Precision(NamedTuple):
     params: float  # that of the coarsest leaf, or of f if that is coarser
 
     @staticmethod
-    def of(leaves: tuple[np.dtype, ...], value: np.dtype) -> "Precision":
+    def of(leaves: tuple[np.dtype, ...], value: np.dtype) -> Precision:
         spacings = [max(float(jnp.finfo(dtype).eps), float(jnp.finfo(value).eps)) for dtype in leaves]
         return Precision(min(spacings), max(spacings))
 

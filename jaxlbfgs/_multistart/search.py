@@ -58,7 +58,7 @@ class Search:
     one_by_one: bool = static()
 
     @staticmethod
-    def of(objective: Program, request: Request, starts: Starts, devices: Sequence[Any] | None) -> "Search":
+    def of(objective: Program, request: Request, starts: Starts, devices: Sequence[Any] | None) -> Search:
         mesh = choose_mesh(objective, request, starts, devices)
         platform = devices[0].platform if devices else jax.default_backend()
         return Search(request, starts, mesh, on_cpu=platform == "cpu", one_by_one=False)

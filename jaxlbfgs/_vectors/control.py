@@ -5,7 +5,7 @@ condition is "any lane", which is the same for all, and each lane masks only wha
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jax.custom_batching import custom_vmap
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.sharding import onto_mesh, varying
 from jaxlbfgs._vectors.vector import Vector, by_platform, scalar_dtype, select
-
-T = TypeVar("T")
 
 BUNDLE_WIDTH = 8  # XLA fuses no wider concatenation on a CPU.
 
@@ -55,7 +53,7 @@ def _this_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Ar
     return flag, True
 
 
-def when(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
+def when[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
     """`update(mask, carry, *operands)`, which must change nothing unless `mask` holds. Skipped unless `flag` does.
 
     It is a loop of at most one trip, because a loop updates `carry` in place where `lax.cond` copies it.
@@ -73,7 +71,7 @@ def when(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) ->
     return lax.while_loop(lambda loop: loop[0], once, (any_lane(flag), carry))[1]
 
 
-def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any, like: Vector) -> T:
+def usually[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any, like: Vector) -> T:
     """As `when`, for a `flag` that mostly holds, and work on vectors `like` this one.
 
     Only one CPU takes the branch. An accelerator would wait for the host there, and on a mesh the reductions
@@ -89,7 +87,7 @@ def usually(flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any,
     return by_platform(branch, update, flag, carry, *operands)
 
 
-def rarely(flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
+def rarely[T](flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
     """`take()` if `flag` holds, and otherwise zeros, for sums over vectors `like` this one.
 
     On a mesh they are always taken, and share the all-reduce of some other sum. A branch would add one.
@@ -106,7 +104,7 @@ def rarely(flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
 
 
 @record
-class Bundle(Generic[T]):
+class Bundle[T]:
     """A pytree with all its scalars in one array.
 
     XLA gives each output a kernel of its own, which repeats the arithmetic that the outputs share. A bundle is one
@@ -119,7 +117,7 @@ class Bundle(Generic[T]):
     others: list[jax.Array | None]  # the leaves, with None for each scalar
 
     @staticmethod
-    def of(contents: T) -> "Bundle[T]":
+    def of(contents: T) -> Bundle[T]:
         leaves, tree = jax.tree.flatten(contents)
         scalars, others = [leaf for leaf in leaves if not leaf.ndim], [leaf if leaf.ndim else None for leaf in leaves]
         cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in scalars]
@@ -150,7 +148,7 @@ def _from_cell(cell: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 @custom_vmap
-def together(scalars: T) -> T:
+def together[T](scalars: T) -> T:
     """`scalars`, computed once and in one kernel."""
     return Bundle.of(scalars).open()
 

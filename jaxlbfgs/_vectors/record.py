@@ -1,11 +1,9 @@
 """Immutable dataclasses that are pytrees."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
-
-T = TypeVar("T")
 
 
 def static() -> Any:
@@ -14,5 +12,5 @@ def static() -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))

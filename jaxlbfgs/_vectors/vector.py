@@ -49,7 +49,7 @@ def scalar(value: Any) -> jax.Array:
     return jnp.asarray(value).astype(scalar_dtype())
 
 
-def each(function: Callable[..., jax.Array], *vectors: "Vector") -> "Vector":
+def each(function: Callable[..., jax.Array], *vectors: Vector) -> Vector:
     """Apply an elementwise function, block by block."""
     return Vector(map(function, *(vector.blocks for vector in vectors)), max(vector.across for vector in vectors))
 
@@ -68,7 +68,7 @@ class Vector:
         return self.blocks, self.across
 
     @classmethod
-    def tree_unflatten(cls, across: Axes, blocks: Iterable[Any]) -> "Vector":
+    def tree_unflatten(cls, across: Axes, blocks: Iterable[Any]) -> Vector:
         return cls(blocks, across)
 
     def __repr__(self) -> str:
@@ -87,41 +87,41 @@ class Vector:
         """Whether a reduction may need other devices."""
         return bool(self.across) or any(map(may_be_split, self.blocks))
 
-    def _apply(self, op: Callable[[Any, Any], jax.Array], other: Any) -> "Vector":
+    def _apply(self, op: Callable[[Any, Any], jax.Array], other: Any) -> Vector:
         if isinstance(other, Vector):
             return each(op, self, other)
         other = jnp.asarray(other).astype(self.dtype)
         return each(lambda block: op(block, other), self)
 
-    def __add__(self, other: Any) -> "Vector":
+    def __add__(self, other: Any) -> Vector:
         return self._apply(operator.add, other)
 
-    def __sub__(self, other: Any) -> "Vector":
+    def __sub__(self, other: Any) -> Vector:
         return self._apply(operator.sub, other)
 
-    def __mul__(self, other: Any) -> "Vector":
+    def __mul__(self, other: Any) -> Vector:
         return self._apply(operator.mul, other)
 
-    def __truediv__(self, other: Any) -> "Vector":
+    def __truediv__(self, other: Any) -> Vector:
         return self._apply(operator.truediv, other)
 
-    def __neg__(self) -> "Vector":
+    def __neg__(self) -> Vector:
         return each(operator.neg, self)
 
-    def __abs__(self) -> "Vector":
+    def __abs__(self) -> Vector:
         return each(jnp.abs, self)
 
-    def astype(self, dtype: Any) -> "Vector":
+    def astype(self, dtype: Any) -> Vector:
         return each(lambda block: block.astype(dtype), self)
 
-    def full(self, value: float, dtype: Any = None) -> "Vector":
+    def full(self, value: float, dtype: Any = None) -> Vector:
         """A constant vector with this one's shapes and shardings."""
         return each(lambda block: jnp.full_like(block, value, dtype), self)
 
     def sum(self) -> jax.Array:
         return sums(self)[0]
 
-    def dot(self, other: "Vector") -> jax.Array:
+    def dot(self, other: Vector) -> jax.Array:
         return (self * other).sum()
 
     def max_abs(self) -> jax.Array:
@@ -134,7 +134,7 @@ class Vector:
         """All the unknowns as one array on every device, for the dense methods."""
         return jnp.concatenate([sharding.conform(block, None, NO_AXES).reshape(-1) for block in self.blocks])
 
-    def unravel(self, flat: jax.Array) -> "Vector":
+    def unravel(self, flat: jax.Array) -> Vector:
         parts = jnp.split(flat, np.cumsum([block.size for block in self.blocks])[:-1])
         return each(lambda part, block: sharding.conform_to(part.reshape(block.shape), block), Vector(parts), self)
 

@@ -65,14 +65,8 @@ def lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def _stored(array: jax.Array) -> jax.Array:
-    """`array`, which XLA will compute once and keep, rather than again in every kernel and element that reads it.
-
-    Before 0.12, JAX drops the barrier too early, but it never repeats a division. This one is by 1.
-    """
-    if jax.__version_info__ < (0, 12) and jnp.issubdtype(array.dtype, jnp.floating):
-        array = array / lax.select(array < array, array, jnp.ones_like(array))
-    return lax.optimization_barrier(array)
+# XLA computes such an array once and keeps it, rather than again in every kernel and element that reads it.
+_stored = lax.optimization_barrier
 
 
 def _bind(equation: JaxprEqn, *arrays: Any) -> list[Any]:

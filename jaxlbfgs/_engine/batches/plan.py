@@ -20,8 +20,7 @@ FEWEST_LANES_LAST = 32  # With the lanes last there are more kernels to share.
 MOST_UNKNOWNS_LAST = 16  # Beyond this, the unknowns fill a vector instruction as well as the lanes do.
 MOST_ELEMENTS_LAST = 512  # The same for the objective's intermediates.
 
-# From JAX 0.12 on, a loop becomes one kernel if it calls no library. Long reductions do, and so may other primitives.
-WHOLE_LOOPS = jax.__version_info__ >= (0, 12)
+# A loop becomes one kernel if it calls no library. Long reductions do, and so may other primitives.
 LIBRARY_SIZE = 4096
 _INLINE = {
     "broadcast_in_dim",
@@ -58,7 +57,7 @@ def plan(task: Task, count: int, own: Sequence[bool], on_cpu: bool = True) -> Pl
         return max((getattr(array, "size", 0) for array in arrays), default=0)
 
     inline = all(equation.primitive.name in _INLINE for equation in equations)
-    one_kernel = WHOLE_LOOPS and inline and largest([*state, *made]) < LIBRARY_SIZE
+    one_kernel = inline and largest([*state, *made]) < LIBRARY_SIZE
     small = problem.memory is None and problem.layout.size <= MOST_UNKNOWNS_LAST and count >= FEWEST_LANES_LAST
     if small and largest(made) <= (MOST_TERMS if one_kernel else MOST_ELEMENTS_LAST):
         return Plan(_even(count, max(CACHE_LAST // lane, FEWEST_LANES_LAST)), lanes_last=True)

@@ -82,7 +82,7 @@ class Watching(NamedTuple):
     total: int | None = None  # iterations, for the bar
 
     @classmethod
-    def read(cls, progress: Any, callback: Any, max_iterations: Any) -> "Watching":
+    def read(cls, progress: Any, callback: Any, max_iterations: Any) -> Watching:
         if not isinstance(progress, bool | np.bool_):
             raise TypeError(f"progress must be True or False, not {progress!r}. Under jit, make it static.")
         if callback is not None and not callable(callback):

@@ -30,7 +30,7 @@ from jaxlbfgs._vectors.leaves import is_traced
 
 Reply = tuple[Any, Any]  # the evaluations of the next stretch, or 0 to end; and a status for each solve
 
-_sessions: dict[int, "_Session"] = {}
+_sessions: dict[int, _Session] = {}
 _tickets = itertools.count()
 
 

@@ -15,8 +15,7 @@ from jaxlbfgs._multistart.multistart import multistart
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._run import run
 from jaxlbfgs._saving.checkpoint import load, save
-
-__version__ = "0.2.0"
+from jaxlbfgs._version import __version__
 
 __all__ = [
     "Covariance",
@@ -27,6 +26,7 @@ __all__ = [
     "State",
     "Status",
     "Trace",
+    "__version__",
     "ask",
     "check_gradient",
     "covariance",

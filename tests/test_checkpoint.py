@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from collections import OrderedDict
@@ -255,6 +256,94 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
         jaxlbfgs.save(path, jaxlbfgs.init(2 * START))
     assert os.listdir(path.parent) == [path.name]
     assert_identical(jaxlbfgs.load(path), state)
+
+
+def test_a_file_keeps_its_mode(path):
+    state = jaxlbfgs.init(START)
+    jaxlbfgs.save(path, state)
+    for mode in (0o600, 0o664):
+        path.chmod(mode)
+        jaxlbfgs.save(path, state)
+        assert stat.S_IMODE(path.stat().st_mode) == mode
+
+
+@pytest.mark.parametrize("is_directory", [False, True])
+def test_the_new_checkpoint_is_on_the_disk_before_the_old_one_goes(path, monkeypatch, is_directory):
+    def files():
+        return {part.stat().st_ino for part in (path, *path.rglob("*")) if part.is_file()}
+
+    def fsync(descriptor):
+        synced[os.fstat(descriptor).st_ino] = old <= files()
+
+    if is_directory:
+        path.mkdir()
+    jaxlbfgs.save(path, jaxlbfgs.init(START))
+    old, synced = files(), {}
+    monkeypatch.setattr(os, "fsync", fsync)
+    jaxlbfgs.save(path, jaxlbfgs.init(2 * START))
+    assert not old & files()
+    assert all(synced[file] for file in files())
+    assert synced[path.stat().st_ino] if is_directory else path.parent.stat().st_ino in synced
+
+
+@pytest.mark.parametrize("name", ["layers=[64,64]", "a*b?", "two words, 100% & #1"])
+def test_a_directory_may_have_any_name(tmp_path, name):
+    (path := tmp_path / name / "state").mkdir(parents=True)
+    jaxlbfgs.save(path, state := jaxlbfgs.init(START))
+    assert_identical(jaxlbfgs.load(path), state)
+
+
+def test_a_directory_that_cannot_be_read_back_leaves_the_old_one(tmp_path, monkeypatch):
+    from jaxlbfgs._saving.directory import ocp
+
+    jaxlbfgs.save(tmp_path, state := jaxlbfgs.init(START))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="cannot read back"):
+        patch.setattr(ocp.Checkpointer, "restore", None)
+        jaxlbfgs.save(tmp_path, jaxlbfgs.init(2 * START))
+    assert_identical(jaxlbfgs.load(tmp_path), state)
+
+
+@pytest.mark.parametrize("is_directory", [False, True])
+def test_saving_with_x64_off_narrows_nothing(path, is_directory):
+    if is_directory:
+        path.mkdir()
+    result = jaxlbfgs.run(rosenbrock, START, max_iterations=9)
+    with jax.enable_x64(False):
+        jaxlbfgs.save(path, result)
+    assert_identical(jaxlbfgs.load(path), result)
+
+
+def written_by_another_release(path, saved, **like):
+    jaxlbfgs.save(path, saved)
+    with np.load(path) as file:
+        private = {name: None for name in file if name.startswith("private/")}
+    rewrite(path, {"private": {"release": "9.0", "names": ["private/other"]}}, **private)
+    return jaxlbfgs.load(path, **like)
+
+
+def test_another_release_keeps_all_that_a_user_can_read(path):
+    def read(r):
+        return r.params, r.value, r.grad, r.status, r.iterations, r.evaluations, r.trace, r.inverse_hessian(r.grad)
+
+    saved = jaxlbfgs.run(rosenbrock, START, max_iterations=25, trace=30)
+    loaded = written_by_another_release(path, saved)
+    assert_identical(read(loaded), read(saved))
+    resumed, cold = (jaxlbfgs.run(rosenbrock, start, trace=30) for start in (loaded.state, saved.params))
+    assert resumed.converged and resumed.iterations > 25
+    np.testing.assert_allclose(resumed.params, cold.params, atol=1e-6)
+
+
+def test_another_release_finds_a_finished_solve_finished(path):
+    saved = jaxlbfgs.run(rosenbrock, np.ones_like(START))
+    resumed = jaxlbfgs.run(rosenbrock, written_by_another_release(path, saved).state)
+    assert resumed.converged and resumed.value == 0
+
+
+def test_another_release_with_leaves_of_every_kind(path):
+    params = {"z": np.complex64([1j, 2]), "half": jnp.ones(2, jnp.bfloat16), "n": np.array([True]), "s": 1.0}
+    for scale in (2.0, {"z": np.array([1.0, 2.0]), "half": 4.0, "n": None, "s": 8.0}):
+        state = jaxlbfgs.init(params, scale=scale)
+        assert_identical(written_by_another_release(path, state), state)
 
 
 def test_misuse(path):

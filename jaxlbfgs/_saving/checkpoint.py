@@ -11,18 +11,21 @@ import jax.numpy as jnp
 from jaxlbfgs._method.state import State
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._saving import archive
-from jaxlbfgs._saving.format import FOREIGN, Arrays, decode, encode
+from jaxlbfgs._saving.entries import FOREIGN, Arrays
+from jaxlbfgs._saving.format import decode, encode
+from jaxlbfgs._saving.migration import VERSION, migrate
 from jaxlbfgs._vectors.layout import PyTree
 from jaxlbfgs._vectors.leaves import is_traced, spans_processes
 
-FORMAT, VERSION = "jaxlbfgs", 1
+FORMAT = "jaxlbfgs"
 
 
 def save(path: str | os.PathLike[str], state: State | Result) -> None:
     """Write a `State` or a `Result`, of one solve or of a batch, to `path`.
 
     The file is a NumPy `.npz` archive with no pickled object in it. It replaces an older one in a single step,
-    so a crash leaves the old file or the new one. Every later release will read it.
+    with that one's permissions, so a crash or a power cut leaves the old file or the new one. Every later release
+    will read it.
 
     A state that is split over devices goes to a directory instead, through Orbax and as safely, unless `path`
     ends in ".npz" or is a file already. If several processes share the state, all must make this call.
@@ -43,10 +46,11 @@ def save(path: str | os.PathLike[str], state: State | Result) -> None:
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {str(path)!r}: its directory does not exist.")
-    header, arrays = encode(state.state if isinstance(state, Result) else state)
-    value_dtype = state.value.dtype.name if isinstance(state, Result) else None
-    header = {"format": FORMAT, "version": VERSION, "result": value_dtype, **header}
-    _store_for(path, arrays, spans_processes(state)).write(path, header, arrays)
+    with jax.enable_x64(True):  # Each array keeps its dtype, whatever the setting is here.
+        header, arrays = encode(state.state if isinstance(state, Result) else state)
+        value_dtype = state.value.dtype.name if isinstance(state, Result) else None
+        header = {"format": FORMAT, "version": VERSION, "result": value_dtype, **header}
+        _store_for(path, arrays, spans_processes(state)).write(path, header, arrays)
 
 
 def _store_for(path: Path, arrays: Arrays, is_shared: bool) -> ModuleType:
@@ -76,8 +80,9 @@ def _directory() -> ModuleType:
 def load(path: str | os.PathLike[str], like: PyTree = None, *, aux: PyTree = None) -> Any:
     """Read what `save` wrote: a `State` or a `Result`, whichever it was given.
 
-    `run(fun, state)` then goes on exactly as the first solve would have. The file holds the bounds, weights,
-    scale and tolerances, but no code: give `fun`, its `args` and any `precondition` again.
+    `run(fun, state)` then goes on exactly as the first solve would have or, if another release wrote the file,
+    from its point and curvature model. The file holds the bounds, weights, scale and tolerances, but no code: give
+    `fun`, its `args` and any `precondition` again.
 
     Args:
         like: Parameters with the same structure and shapes, such as the start; their values are ignored.
@@ -95,9 +100,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None, *, aux: PyTree = Non
         header, entries = (_directory() if Path(path).is_dir() else archive).read(Path(path).resolve())
         if header.get("format") != FORMAT:
             raise ValueError(FOREIGN)
-        if header["version"] > VERSION:
-            raise ValueError(f"its format has version {header['version']}, but this release reads {VERSION}. Upgrade.")
-        state = decode(header, entries, like, aux)
+        state = decode(*migrate(header, entries), like, aux)
         return state if header["result"] is None else Result.of(state, jnp.dtype(header["result"]))
     except KeyError as error:
         raise ValueError(f"Cannot load {os.fspath(path)!r}: it is damaged, and lacks the entry {error}.") from None

@@ -1,24 +1,34 @@
-"""A checkpoint as a directory that Orbax manages, in which each device writes and reads its own part.
+"""A checkpoint as a directory, in which each device writes and reads its own part through Orbax.
 
-Orbax replaces a checkpoint by deleting it first. So each save is a new numbered step, and the older one goes only
-when that is complete.
+Orbax replaces a checkpoint by deleting it first, and does not sync all that it writes. So each save is a new numbered
+step, which gets its name only once it has been read back and is on the disk. Then the older steps go.
 """
 
+import glob
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 
-from jaxlbfgs._saving.format import FOREIGN, Arrays, Header, Reader
+from jaxlbfgs._saving import disk
+from jaxlbfgs._saving.entries import FOREIGN, Arrays, Header, Reader
 
-PREFIX = "jaxlbfgs"  # of each step's name, so that nothing else in the directory is ever deleted
+PREFIX = "jaxlbfgs_"  # of each step's name, so that nothing else in the directory is ever deleted
 
 
-def _manager(path: Path, **options: Any) -> ocp.CheckpointManager:
-    settings = ocp.CheckpointManagerOptions(step_prefix=PREFIX, enable_async_checkpointing=False, **options)
-    return ocp.CheckpointManager(path, options=settings)
+def _checkpointer(step: Path) -> ocp.Checkpointer:
+    # Orbax finds the parts of its OCDBT format by a glob, and so loses them below a name such as `layers=[64,64]`.
+    arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=glob.escape(str(step)) == str(step))
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    registry.add("arrays", ocp.args.PyTreeSave, arrays)
+    registry.add("arrays", ocp.args.PyTreeRestore, arrays)
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
 
 
 def _key(name: str) -> str:
@@ -30,37 +40,60 @@ def _foreign_entry(path: Path) -> Path | None:
     return next((entry for entry in path.iterdir() if not entry.name.startswith((PREFIX, "."))), None)
 
 
+def _latest(path: Path) -> int:
+    """The number of the newest finished step, or 0."""
+    matches = (re.fullmatch(PREFIX + r"(\d+)", entry.name) for entry in path.iterdir())
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
 def write(path: Path, header: Header, arrays: Arrays) -> None:
-    if path.is_dir() and (other := _foreign_entry(path)):
+    path.mkdir(exist_ok=True)
+    if other := _foreign_entry(path):
         raise IsADirectoryError(f"Cannot save to {str(path)!r}: it is a directory that holds {other.name!r}.")
+    step = path / f"{PREFIX}{_latest(path) + 1}"
+    partial = step.with_suffix(".partial")
     items = ocp.args.Composite(
         header=ocp.args.JsonSave(header | {"entries": list(arrays)}),
         arrays=ocp.args.PyTreeSave({_key(name): array for name, array in arrays.items()}),
     )
-    with _manager(path, max_to_keep=1, cleanup_tmp_directories=True) as manager:
-        manager.save((manager.latest_step() or 0) + 1, args=items, force=True)
+    with _checkpointer(partial) as checkpointer:
+        checkpointer.save(partial, items, force=True)
+    try:
+        _read_step(partial)[1]({"status": None})
+    except ValueError as error:
+        raise OSError(f"Cannot save to {str(path)!r}: Orbax cannot read back what it wrote there.") from error
+    if jax.process_index() == 0:
+        disk.commit(partial, step)
+        disk.sync(path.parent)
+        for older in set(path.glob(PREFIX + "*")) - {step}:
+            shutil.rmtree(older)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("jaxlbfgs.save")
 
 
 def read(path: Path) -> tuple[Header, Reader]:
+    if latest := _latest(path):
+        return _read_step(path / f"{PREFIX}{latest}")
+    if _foreign_entry(path):
+        raise ValueError(FOREIGN)
+    raise FileNotFoundError(f"No save to {str(path)!r} has finished.")
+
+
+def _read_step(step: Path) -> tuple[Header, Reader]:
     def restore(**item: Any) -> Any:
         try:
-            return manager.restore(step, args=ocp.args.Composite(**item))
+            with _checkpointer(step) as checkpointer:
+                return checkpointer.restore(step, ocp.args.Composite(**item))
         except Exception as error:  # Orbax and TensorStore raise many types, the base class among them.
             raise ValueError(f"it is incomplete or damaged ({error}).") from error
 
+    def how(sharding: Any) -> Any:
+        return ocp.RestoreArgs(restore_type=np.ndarray) if sharding is None else ocp.ArrayRestoreArgs(sharding=sharding)
+
     def entries(shardings: Mapping[str, Any]) -> Arrays:
-        def how(name: str) -> Any:
-            if name in shardings:
-                return ocp.ArrayRestoreArgs(sharding=shardings[name])
-            return ocp.RestoreArgs(restore_type=np.ndarray)
+        wanted = {_key(name): how(sharding) for name, sharding in shardings.items()}
+        item = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
+        found = restore(arrays=item).arrays
+        return {name: found[_key(name)] for name in shardings}
 
-        found = restore(arrays=ocp.args.PyTreeRestore(restore_args={_key(n): how(n) for n in header["entries"]})).arrays
-        return {name: found[_key(name)] for name in header["entries"]}
-
-    manager = _manager(path, create=False)
-    if (step := manager.latest_step()) is None:
-        if _foreign_entry(path):
-            raise ValueError(FOREIGN)
-        raise FileNotFoundError(f"No save to {str(path)!r} has finished.")
-    header = restore(header=ocp.args.JsonRestore()).header
-    return header, entries
+    return restore(header=ocp.args.JsonRestore()).header, entries

@@ -1,15 +1,12 @@
 """A state as a JSON header and named arrays, and back. `docs/saving.md` is the specification.
 
-Nothing here knows about files, so an archive and a directory hold the same header and names. Nothing in the format
-follows the state's Python layout either: the names come from a table, a vector has one entry for each of the
-user's leaves whatever its blocks, and `decode` fills in a state that today's `start` has shaped.
+The *promised* entries have a meaning outside the method, and fixed names. Every other array of the state is *private*:
+it is named after its path, and read back only by a release with the same stamp. Any other release takes the private
+arrays of a first state in their place. So the method's own fields can change without an edit here.
 """
 
 import dataclasses
-import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -18,40 +15,45 @@ import numpy as np
 
 from jaxlbfgs._method.state import Aux, State
 from jaxlbfgs._problem.start import NO_AUX, start
-from jaxlbfgs._saving import placement
+from jaxlbfgs._saving import entries, placement
 from jaxlbfgs._saving.describe import Slot, describe, rebuild, rebuild_like
+from jaxlbfgs._saving.entries import Arrays, Header, Reader
 from jaxlbfgs._tracing.program import join, split
-from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree, is_key
+from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree
 from jaxlbfgs._vectors.record import record
 from jaxlbfgs._vectors.sharding import mesh_of, onto_mesh
 from jaxlbfgs._vectors.vector import Vector
+from jaxlbfgs._version import __version__
 
-# From the start of an attribute's path in the state to the start of its name in the file; the first match
-# counts. The names are fixed for all releases, so a field that moves or is renamed needs a line here.
-NAMES = {
+# From a path in the state to its name in the file, which is fixed for all releases.
+PROMISED = {
+    "x": "x",
     "g": "gradient",
-    "problem/box/": "box/",
-    "problem/limits/": "limits/",
-    "problem/": "start/",
-    "scalars/search/": "line_search/",
-    "scalars/watch/": "stopping/",
-    "scalars/": "",
+    "trial": "trial",
+    "scalars/value": "value",
+    "scalars/gradient_norm": "gradient_norm",
+    "scalars/status": "status",
+    "scalars/iterations": "iterations",
+    "scalars/evaluations": "evaluations",
+    "scalars/non_finite": "non_finite",
+    "problem/first_iteration": "first_iteration",
+    "problem/limits/max_iterations": "limits/max_iterations",
+    "problem/limits/max_evaluations": "limits/max_evaluations",
+    "problem/limits/max_line_search": "limits/max_line_search",
 }
-# The parts that a state has only if an option was given, each with a value that `start` accepts.
-OPTIONAL = {
-    "box/lower": -math.inf,
-    "box/upper": math.inf,
-    "box/l1": 0.0,
-    "limits/gtol": 0.0,
-    "limits/ftol": 0.0,
-    "limits/target": 0.0,
-}
-
-FOREIGN = "it was not written by jaxlbfgs.save."
-
-Header = dict[str, Any]
-Arrays = Mapping[str, Any]
-Reader = Callable[[Mapping[str, Any]], Arrays]  # all the entries: with these shardings, or else as NumPy arrays
+PROMISED_WHOLE = ("model/", "trace/")  # Everything below these paths, under the same name.
+# Promised where the option was given: its path, its name, and a value that `start` accepts. The last word of the
+# name is the option's keyword.
+OPTIONS = (
+    ("problem/box/lower", "box/lower", -math.inf),
+    ("problem/box/upper", "box/upper", math.inf),
+    ("problem/box/l1", "box/l1", 0.0),
+    ("problem/typical", "scale", 1.0),
+    ("problem/limits/gtol", "limits/gtol", 0.0),
+    ("problem/limits/ftol", "limits/ftol", 0.0),
+    ("problem/limits/target", "limits/target", 0.0),
+)
+PRIVATE = "private/"
 
 
 @record
@@ -69,14 +71,6 @@ class LostPreconditioner:
         )
 
 
-def _name(path: Any) -> str:
-    name = jax.tree_util.keystr(path, simple=True, separator="/")
-    for old, new in NAMES.items():
-        if name == old or (old.endswith("/") and name.startswith(old)):
-            return new + name.removeprefix(old)
-    return name
-
-
 def _with_users_parts(state: State, carried: list[Any], aux: Aux, precondition: Any) -> State:
     problem = dataclasses.replace(state.problem, carried=carried, precondition=precondition)
     return dataclasses.replace(state, problem=problem, aux=aux)
@@ -84,30 +78,64 @@ def _with_users_parts(state: State, carried: list[Any], aux: Aux, precondition: 
 
 def _own_parts(state: State) -> tuple[dict[str, Any], Any]:
     """The solver's own arrays and vectors by name, and the structure that puts them together again."""
+    names = PROMISED | {path: name for path, name, _ in OPTIONS if name != "scale" or state.problem.scaled}
+
+    def name(keys: Any) -> str:
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        return path if path.startswith(PROMISED_WHOLE) else names.get(path, PRIVATE + path)
+
     bare = _with_users_parts(state, [], NO_AUX, None)
     keyed, structure = jax.tree.flatten_with_path(bare, is_leaf=lambda node: isinstance(node, Vector))
-    return {_name(path): part for path, part in keyed}, structure
+    return {name(keys): part for keys, part in keyed}, structure
+
+
+def _private(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in parts.items() if name.startswith(PRIVATE)}
+
+
+def _stamp(parts: dict[str, Any]) -> dict[str, Any]:
+    """The release counts too, since a field can keep its name and change its meaning."""
+    return {"release": __version__, "names": sorted(_private(parts))}
+
+
+def _is_dense(name: str, array: Any, header: Header) -> bool:
+    """Whether this is a matrix over the unknowns, which the state orders by block and the file by leaf."""
+    return header["memory"] is None and name.startswith("model/") and array.ndim == len(header["batch"]) + 2
 
 
 def encode(state: State) -> tuple[Header, Arrays]:
     """The arrays that are split over devices stay where they are."""
     problem, layout, batch = state.problem, state.problem.layout, np.shape(state.scalars.status)
-    shapes, arrays, uniform = layout.shapes, {}, []
-    for name, part in _own_parts(state)[0].items():
+    parts, shapes, arrays = _own_parts(state)[0], layout.shapes, {}
+    header: Header = {
+        "method": problem.method,
+        "memory": problem.memory,
+        "line_search": problem.line_search,
+        "preconditioned": problem.precondition is not None,
+        "options": [name for _, name, _ in OPTIONS if name in parts],
+        "trace": 0 if state.trace is None else state.trace.value.shape[-1],
+        "uniform": [],
+        "batch": list(batch),
+        "mesh": placement.describe_mesh(mesh_of(state.x.blocks[0])),
+        "private": _stamp(parts),
+    }
+    for name, part in parts.items():
+        part = jax.tree.map(entries.widened, part)
         if not isinstance(part, Vector):
             part = placement.fetch(part)
-            arrays[name] = _reorder(part, np.argsort(_order(layout))) if _is_dense(name, part, problem, batch) else part
+            is_dense = _is_dense(name, part, header)
+            arrays[name] = entries.reorder(part, np.argsort(entries.leaf_order(layout))) if is_dense else part
         elif all(block.shape == batch for block in part.blocks) and any(block.ndim for block in shapes.blocks):
-            uniform.append(name)
+            header["uniform"].append(name)
             for members, block in zip(layout.blocks, map(placement.fetch, part.blocks), strict=True):
                 arrays.update({f"{name}/{i}": block for i in members})
         else:
-            arrays.update({f"{name}/{i}": array for i, array in _by_leaf(part, layout, shapes)})
+            arrays.update({f"{name}/{i}": array for i, array in entries.by_leaf(part, layout, shapes)})
 
     def slots(prefix: str, data: list[Any]) -> list[Slot]:
-        arrays.update({f"{prefix}/{i}": _storable(array) for i, array in enumerate(data) if array.size})
+        arrays.update({f"{prefix}/{i}": entries.storable(array) for i, array in enumerate(data) if array.size})
         return [
-            Slot(a.shape[len(batch) :], _dtype_name(a), f"{prefix}/{i}", placement.of(a, len(batch), a.ndim))
+            Slot(a.shape[len(batch) :], entries.dtype_name(a), f"{prefix}/{i}", placement.of(a, len(batch), a.ndim))
             for i, a in enumerate(data)
         ]
 
@@ -117,22 +145,9 @@ def encode(state: State) -> tuple[Header, Arrays]:
 
     owners = {i: block for members, block in zip(layout.blocks, state.x.blocks, strict=True) for i in members}
     leaves = [optimised(leaf, owners[i]) for i, leaf in enumerate(layout.leaves)]
-    carried, aux = slots("carried", problem.carried), slots("aux", state.aux.data)
-    header = {
-        "method": problem.method,
-        "memory": problem.memory,
-        "line_search": problem.line_search,
-        "scaled": problem.scaled,
-        "preconditioned": problem.precondition is not None,
-        "options": [name for name in OPTIONAL if name in arrays or f"{name}/0" in arrays],
-        "uniform": uniform,
-        "trace": 0 if state.trace is None else state.trace.value.shape[-1],
-        "x64": any(array.dtype == np.float64 for array in arrays.values()),
-        "batch": list(batch),
-        "mesh": placement.describe_mesh(mesh_of(state.x.blocks[0])),
-        "params": describe(layout.merge(leaves, carried)),
-        "aux": describe(join(state.aux.skeleton, aux)),
-    }
+    header["params"] = describe(layout.merge(leaves, slots("carried", problem.carried)))
+    header["aux"] = describe(join(state.aux.skeleton, slots("aux", state.aux.data)))
+    header["x64"] = state.scalars.value.dtype == np.float64
     return header, arrays
 
 
@@ -147,43 +162,53 @@ def decode(header: Header, read: Reader, like: PyTree, aux_like: PyTree) -> Stat
         params = rebuild_like(header["params"], like, "like", batch)
     aux = rebuild(header["aux"], mesh) if aux_like is None else rebuild_like(header["aux"], aux_like, "aux", batch)
     (skeleton, aux_slots), slots = split(aux, _is_slot), split(params, _is_slot)[1]
-    carried = [slot for slot in slots if slot.entry is not None]
+    optimised, carried = [s for s in slots if s.entry is None], [s for s in slots if s.entry is not None]
 
     template = _template(header, params)
     layout, (parts, structure) = template.problem.layout, _own_parts(template)
+    is_own = header["private"] == _stamp(parts)
+    wanted = {name: part for name, part in parts.items() if is_own or not name.startswith(PRIVATE)}
     shapes = layout.shapes
 
     def leading(vector: Vector) -> tuple[int, ...]:
         """The axes of the batch, and that of a history's rows."""
         return *batch, *vector.blocks[0].shape[: max(vector.blocks[0].ndim - shapes.blocks[0].ndim, 0)]
 
-    shardings = {slot.entry: placement.behind(slot.sharding, len(batch)) for slot in (*carried, *aux_slots)}
-    for name, part in parts.items():
-        if isinstance(part, Vector) and name not in header["uniform"]:
-            for i, slot in enumerate(slot for slot in slots if slot.entry is None):
-                if layout.leaves[i].on_mesh:
-                    shardings[f"{name}/{i}"] = placement.behind(slot.sharding, len(leading(part)))
-    arrays = read({name: sharding for name, sharding in shardings.items() if sharding is not None})
+    shardings: dict[Any, Any] = {
+        slot.entry: placement.behind(slot.sharding, len(batch))
+        for slot in (*carried, *aux_slots)
+        if math.prod((*batch, *slot.shape))
+    }
+    for name, part in wanted.items():
+        if not isinstance(part, Vector):
+            shardings[name] = None
+            continue
+        for i, (leaf, slot) in enumerate(zip(layout.leaves, optimised, strict=True)):
+            is_split = leaf.on_mesh and name not in header["uniform"]
+            shardings[f"{name}/{i}"] = placement.behind(slot.sharding, len(leading(part))) if is_split else None
+    arrays = read(shardings)
 
     def entry(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
-        if arrays[name].shape != shape:
-            raise ValueError(f"its entry {name!r} has shape {arrays[name].shape} in place of {shape}.")
-        return arrays[name] if arrays[name].dtype == dtype else arrays[name].astype(dtype)
+        array = entries.checked(name, arrays[name], shape)
+        return array if array.dtype == dtype else array.astype(dtype)
 
     def own(name: str, like: Any) -> Any:
         if not isinstance(like, Vector):
             array = entry(name, (*batch, *like.shape), like.dtype)
-            return _reorder(array, _order(layout)) if _is_dense(name, array, template.problem, batch) else array
+            return entries.reorder(array, entries.leaf_order(layout)) if _is_dense(name, array, header) else array
         if name in header["uniform"]:
             return Vector(entry(f"{name}/{members[0]}", batch, like.dtype) for members in layout.blocks)
-        front = leading(like)
-        leaves = [entry(f"{name}/{i}", (*front, *_real_shape(a)), like.dtype) for i, a in enumerate(layout.leaves)]
-        return _to_blocks(leaves, layout, front)
+        front, sizes = leading(like), map(entries.real_shape, layout.leaves)
+        leaves = [entry(f"{name}/{i}", (*front, *shape), like.dtype) for i, shape in enumerate(sizes)]
+        return entries.to_blocks(leaves, layout, front)
 
     def stored(slots: list[Slot]) -> list[Any]:
-        return [_restored(arrays, slot, (*batch, *slot.shape)) for slot in slots]
+        return [entries.restored(arrays, slot, (*batch, *slot.shape)) for slot in slots]
 
-    state = structure.unflatten(itertools.starmap(own, parts.items()))
+    found = {name: own(name, part) for name, part in wanted.items()}
+    if not is_own:
+        found |= _fresh_private_parts(header, template, found["x"], found.get("scale"))
+    state = structure.unflatten(found[name] for name in parts)
     precondition = LostPreconditioner() if header["preconditioned"] else None
     state = _with_users_parts(state, stored(carried), Aux(skeleton, stored(aux_slots)), precondition)
     state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), state)
@@ -194,24 +219,15 @@ def _is_slot(leaf: Any) -> bool:
     return isinstance(leaf, Slot)
 
 
+def _first_state(header: Header, params: PyTree, **given: Any) -> State:
+    """A state with the saved options. Those that are not `given` have stand-in values."""
+    options: Any = {name.split("/")[-1]: value for _, name, value in OPTIONS if name in header["options"]} | given
+    options["bounds"] = options.pop("lower", None), options.pop("upper", None)
+    return start(params, **options, **{name: header[name] for name in ("method", "memory", "line_search", "trace")})
+
+
 def _template(header: Header, params: PyTree) -> State:
-    """The shapes of a state with the saved options. The options' values come from the file afterwards."""
-    lower, upper, l1, gtol, ftol, target = (
-        value if name in header["options"] else None for name, value in OPTIONAL.items()
-    )
-    begin = functools.partial(
-        start,
-        method=header["method"],
-        memory=header["memory"],
-        line_search=header["line_search"],
-        bounds=(lower, upper),
-        l1=l1,
-        scale=1.0 if header["scaled"] else None,
-        gtol=gtol,
-        ftol=ftol,
-        target=target,
-        trace=header["trace"],
-    )
+    """The shapes of the saved state, for `params` with a `Slot` in place of each array."""
 
     def abstract(slot: Slot) -> jax.ShapeDtypeStruct:
         if slot.entry is not None:  # Only the place of a carried array matters, and a boolean one is always carried.
@@ -219,71 +235,25 @@ def _template(header: Header, params: PyTree) -> State:
         return jax.ShapeDtypeStruct(slot.shape, jnp.dtype(slot.dtype), sharding=slot.sharding)
 
     skeleton, slots = split(params, _is_slot)
-    return jax.eval_shape(lambda leaves: begin(join(skeleton, leaves)), list(map(abstract, slots)))
+    return jax.eval_shape(lambda leaves: _first_state(header, join(skeleton, leaves)), list(map(abstract, slots)))
 
 
-def _real_shape(leaf: Leaf) -> tuple[int, ...]:
-    return (*leaf.shape, 2) if leaf.is_complex else leaf.shape
+def _fresh_private_parts(header: Header, template: State, x: Vector, scale: Vector | None) -> dict[str, Any]:
+    """Those of a solve that starts at `x`. Its first evaluation keeps the model and the counts that it finds."""
+    layout = template.problem.layout
+
+    def fresh(x: Vector, scale: Vector | None) -> dict[str, Any]:
+        params = layout.merge(layout.unpack(x), [np.False_] * len(layout.carried))
+        state = _first_state(header, params, scale=None if scale is None else _as_option(scale, layout))
+        return _private(_own_parts(state)[0])
+
+    for _ in header["batch"]:
+        fresh = jax.vmap(fresh)
+    return jax.jit(fresh)(x, scale)
 
 
-def _by_leaf(vector: Vector, layout: Layout, shapes: Vector) -> Iterator[tuple[int, Any]]:
-    """Each leaf's number and its part of `vector`, in its own shape."""
-    for members, block, shape in zip(layout.blocks, vector.blocks, shapes.blocks, strict=True):
-        block, front, end = placement.fetch(block), block.shape[: block.ndim - shape.ndim], 0
-        for i in members:
-            leaf = layout.leaves[i]
-            end += leaf.size
-            yield i, block if leaf.on_mesh else block[..., end - leaf.size : end].reshape(front + _real_shape(leaf))
-
-
-def _to_blocks(leaves: list[Any], layout: Layout, front: tuple[int, ...]) -> Vector:
-    def block(members: tuple[int, ...]) -> Any:
-        if layout.leaves[members[0]].on_mesh:
-            return leaves[members[0]]
-        parts = [leaves[i].reshape(*front, layout.leaves[i].size) for i in members]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)  # A whole history is not copied.
-
-    return Vector(map(block, layout.blocks))
-
-
-def _is_dense(name: str, array: Any, problem: Any, batch: tuple[int, ...]) -> bool:
-    """Whether this is a matrix over the unknowns, which the state orders by block and the file by leaf."""
-    return problem.memory is None and name.startswith("model/") and array.ndim == len(batch) + 2
-
-
-def _order(layout: Layout) -> np.ndarray:
-    """For each unknown in the order of the blocks, its number in the order of the leaves."""
-    ends = np.cumsum([leaf.size for leaf in layout.leaves])
-    members = itertools.chain.from_iterable(layout.blocks)
-    return np.concatenate([np.arange(ends[i] - layout.leaves[i].size, ends[i]) for i in members])
-
-
-def _reorder(matrix: Any, order: np.ndarray) -> Any:
-    return matrix if (np.diff(order) > 0).all() else matrix[..., order, :][..., order]
-
-
-def _dtype_name(array: Any) -> str:
-    return f"key:{jax.random.key_impl(array)}" if is_key(array) else array.dtype.name
-
-
-def _storable(array: Any) -> Any:
-    """NumPy's files know neither random keys nor JAX's further dtypes, such as bfloat16. Their bits are kept."""
-    array = placement.fetch(jax.random.key_data(array) if is_key(array) else array)
-    return array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
-
-
-def _restored(arrays: Arrays, slot: Slot, shape: tuple[int, ...]) -> Any:
-    """An empty array has no entry."""
-    assert slot.entry is not None
-    array: Any
-    if slot.dtype.startswith("key:"):
-        impl = slot.dtype.removeprefix("key:")
-        if not math.prod(shape):
-            return jax.random.split(jax.random.key(0, impl=impl), shape)
-        array = jax.random.wrap_key_data(arrays[slot.entry], impl=impl)
-    else:
-        dtype = jnp.dtype(slot.dtype)
-        array = arrays[slot.entry].view(dtype) if math.prod(shape) else np.zeros(shape, dtype)
-    if array.shape != shape:
-        raise ValueError(f"its entry {slot.entry!r} has shape {array.shape} in place of {shape}.")
-    return array
+def _as_option(vector: Vector, layout: Layout) -> PyTree:
+    if all(block.ndim == 0 for block in vector.blocks) and not layout.on_mesh:
+        return vector.blocks[0]
+    full = jax.tree.map(lambda block, like: jnp.broadcast_to(block, like.shape), vector, layout.shapes)
+    return layout.merge([leaf.real for leaf in layout.unpack(full)])

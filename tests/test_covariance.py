@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_breast_cancer
 
 import jaxlbfgs
 
@@ -176,3 +177,48 @@ def test_misuse():
         jax.grad(lambda y: jaxlbfgs.covariance(half_chi_square, result, (X, y)).matrix()[0, 0])(Y)
     with pytest.raises(ValueError, match="holds a batch"):
         jax.tree.map(lambda leaf: leaf[None], found).standard_errors()
+
+
+@pytest.mark.x32
+def test_raw_columns_in_float32_are_as_accurate_as_the_inverse_of_jax_hessian():
+    features, labels = load_breast_cancer(return_X_y=True)
+    signed = (np.column_stack([features, np.ones(len(labels))]) * (2 * labels - 1)[:, None]).astype(np.float32)
+
+    def fun(w):
+        return jnp.sum(jax.nn.softplus(-signed @ w)) + 0.005 * w @ w
+
+    result = jaxlbfgs.run(fun, np.zeros(31))
+    p = 1 / (1 + np.exp(signed @ np.asarray(result.params, float)))
+    exact = np.sqrt(np.diag(np.linalg.inv(signed.T * (p * (1 - p)) @ signed + 0.01 * np.eye(31))))
+    plain = jax.jit(lambda w: jnp.sqrt(jnp.diag(jnp.linalg.inv(jax.hessian(fun)(w)))))(result.params)
+    found = jaxlbfgs.covariance(fun, result).standard_errors()
+    assert abs(found / exact - 1).max() <= min(0.01, abs(plain / exact - 1).max())
+
+
+def test_a_fit_in_calendar_years_has_all_its_errors():
+    years = np.arange(2000.0, 2021)
+    design = np.vander(years, 3)
+
+    def fun(w):
+        return jnp.sum((design @ w - np.sin(years)) ** 2) / 2
+
+    found = jaxlbfgs.covariance(fun, jaxlbfgs.run(fun, np.polyfit(years, np.sin(years), 2)))
+    norms = np.linalg.norm(design, axis=0)
+    assert_allclose(found.standard_errors(), np.linalg.norm(np.linalg.pinv(design / norms), axis=1) / norms, rtol=1e-7)
+
+
+@either_form
+def test_no_numbers_between_kinks(dense):
+    y = np.random.default_rng(0).normal(size=2000)
+    y -= np.median(y)
+
+    def fun(m):
+        return jnp.sum(abs(m - y)) + m**2 / 200
+
+    found = jaxlbfgs.covariance(fun, jaxlbfgs.run(fun, 0.0, gtol=1e-9), dense=dense)
+    assert not found.valid and "does not hold over one standard error" in found.message
+
+
+def test_a_smooth_fit_that_stopped_short_is_no_minimum_and_no_kink():
+    found = jaxlbfgs.covariance(half_chi_square, fit(gtol=1e3), (X, Y))
+    assert not found.valid and "not a minimum" in found.message and "kink" not in found.message

@@ -248,6 +248,12 @@ def test_the_long_steps_on_a_plateau_hide_no_minimum():
     assert_array_equal(first, [0, 1, 2, 2, 2])
 
 
+def test_two_plateaus_at_different_values_are_two_minima():
+    x, step = np.array([[0.3, 20], [0.3, 25], [-1, 22], [-1, 30]]), np.tile([1e-4, 3], (4, 1))
+    ends = Ends(x, np.array([10, 10, 10.02, 10.02]), step, np.array([1e-6, 1e-6, 1e-6, 1e-3]), measured=True)
+    assert_array_equal(by_params(ends, x, 5e-3, 2e-5), [0, 0, 2, 2])
+
+
 @pytest.mark.x32
 def test_the_long_probe_that_ends_a_solve_hides_no_minimum():
     starts = np.random.default_rng(0).normal([0, -1, 1, 1, 1, 1, 1], [1] + [0.01] * 6, (20, 7))

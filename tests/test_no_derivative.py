@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
 from jaxlbfgs import Status
-from jaxlbfgs._local.newton import FIRST_REVIEW, conjugate_gradients
+from jaxlbfgs._local.conjugate_gradients import FIRST_REVIEW, Goal, conjugate_gradients
 from jaxlbfgs._vectors.vector import Vector, each
-from tests.derivatives import START, T, jacobians, jit, softened
+from tests.derivatives import START, T, both_modes, jacobians, jit, softened
+from tests.problems import quadratic, random_quadratic
 
 LEAST = float(T @ (T - T * np.log(T)))
 
@@ -166,23 +167,56 @@ def test_a_linear_solve_that_does_not_converge():
     assert np.isnan(slope(0.0, 14.0))
 
 
-def test_a_linear_solve_that_stagnates_drops_its_preconditioner_and_then_gives_up():
+def test_a_budget_that_ends_the_solve_at_the_answer_leaves_the_derivative():
+    matrix, centre = random_quadratic(0, 40, 10)
+
+    def total(ridge, budget):
+        result = jaxlbfgs.run(
+            lambda x: quadratic(x, matrix, centre) + ridge * x @ x / 2, 0 * centre, max_iterations=budget
+        )
+        return jnp.array([result.params.sum(), result.value]), result.status
+
+    slopes, inverse = jit(jax.jacrev(total, has_aux=True)), np.linalg.inv(matrix + np.eye(40))
+    x, (found, status) = inverse @ matrix @ centre, slopes(1.0, 12)
+    assert status == Status.MAX_ITERATIONS
+    assert_allclose(found, [-np.sum(inverse @ x), x @ x / 2], rtol=1e-3)
+    assert np.isnan(slopes(1.0, 2)[0]).all()
+
+
+def test_a_fit_in_calendar_years_has_the_derivative_of_the_pseudo_inverse():
+    years = np.arange(2000.0, 2021)
+    design, y = np.vander(years, 3), 100 + 0.1 * (years - 2010) ** 2 + np.sin(years) + years - 2010
+    norms = np.linalg.norm(design, axis=0)
+    for found in both_modes(lambda y: jaxlbfgs.run(lambda w: jnp.sum((design @ w - y) ** 2), np.zeros(3)).params, y):
+        assert_allclose(found, np.linalg.pinv(design / norms) / norms[:, None], rtol=1e-3)
+
+
+@pytest.mark.x32
+def test_a_small_kink_far_from_zero():
+    def solved(a, start):
+        return jaxlbfgs.run(lambda x: (x - a) ** 2 + 0.1 * abs(x - 1000), start).params
+
+    slopes = jit(jax.vmap(jax.grad(solved)))
+    starts = np.linspace(0, 2000, 20)
+    assert np.isnan(slopes(1000 + np.linspace(-0.025, 0.025, 20), starts)).all()
+    assert_allclose(slopes(1000 + np.linspace(0.06, 3, 20), starts), 1, rtol=1e-5)
+
+
+def test_a_slow_linear_solve_goes_on_and_a_stagnant_one_gives_up():
     ones, b = np.ones(3000), np.random.default_rng(0).normal(size=3000)
 
     @jit
-    def solve(coupling, diagonal, model, b):
+    def solve(coupling, diagonal, b):
         def product(v):
             return each(lambda v: diagonal * v - coupling * jnp.diff(v, 2, prepend=0.0, append=0.0), v)
 
-        return conjugate_gradients(product, lambda v: v * Vector([model]), Vector([b]), 1e-8, 60_000, jnp.int32(0))
+        return conjugate_gradients(product, Vector([ones]), Vector([b]), Goal(1e-8, 60_000))
 
-    slow = solve(1.0, 0 * ones, ones, b)  # On a chain the residual hardly falls until the ends have met.
-    assert slow.progress <= 1e-16 and slow.record.steps > 2 * FIRST_REVIEW
-    misled = solve(1.0, ones, np.logspace(0, -30, 3000), b)
-    u = misled.u.ravel()
-    assert_allclose(u - np.diff(u, 2, prepend=0, append=0), b, atol=1e-6)
-    hopeless = solve(0.0, np.logspace(0, -14, 3000), ones, b * np.logspace(0, -7, 3000))
-    assert hopeless.stagnant and max(misled.record.steps, hopeless.record.steps) <= 8 * FIRST_REVIEW
+    slow = solve(1.0, 0 * ones, b)  # On a chain the residual hardly falls until the ends have met.
+    assert slow.converged and slow.progress.iterations > 2 * FIRST_REVIEW
+    assert_allclose(-np.diff(slow.best.ravel(), 2, prepend=0, append=0), b, atol=1e-6)
+    hopeless = solve(0.0, np.logspace(0, -14, 3000), b * np.logspace(0, -7, 3000))
+    assert hopeless.stuck and hopeless.progress.iterations <= 8 * FIRST_REVIEW
 
 
 def test_step_and_tell_refuse():

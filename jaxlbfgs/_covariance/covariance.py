@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlbfgs._covariance.laplace import Fault, Survey, survey_by_solves, survey_densely
-from jaxlbfgs._local.newton import Newton, Solve
+from jaxlbfgs._covariance.laplace import Fault, Survey, solver, survey_by_solves, survey_densely
+from jaxlbfgs._local.solve import Solve
 from jaxlbfgs._method.state import State
 from jaxlbfgs._problem.objective import trace_objective
 from jaxlbfgs._problem.result import Result
@@ -191,8 +191,12 @@ _FAULTS = {
         "bounds, or smooth it."
     ),
     Fault.NOT_STATIONARY: (
-        "There is no covariance, because the point is {distance:.3g} standard errors from the minimum of fun. "
-        "Pass the fun and args of the solve, or solve with a tighter tolerance."
+        "There is no covariance, because the point is not a minimum: it is {distance:.3g} standard errors from the "
+        "minimum of fun. Pass the fun and args of the solve, or solve with a tighter tolerance."
+    ),
+    Fault.BETWEEN_KINKS: (
+        "There is no covariance, because the curvature at the point does not hold over one standard error: most of it "
+        "sits in kinks of fun nearby, such as those of a sum of abs. Smooth them, or use a bootstrap."
     ),
     Fault.NOT_A_MINIMUM: (
         "There is no covariance, because the Hessian is not finite, or not that of a minimum as far as it can be "
@@ -219,7 +223,7 @@ def _read_dense(reader: Callable[..., Any], found: Covariance, argument: Any) ->
 
 @functools.cache
 def _by_solves(reader: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda objective, found, argument: reader(found, Newton(objective, found._state).solve, argument)
+    return lambda objective, found, argument: reader(found, solver(objective, found._state), argument)
 
 
 def _rows(found: Covariance, solve: Solve, positions: jax.Array, columns: Callable[[jax.Array], Any]) -> jax.Array:

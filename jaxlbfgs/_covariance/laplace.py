@@ -1,4 +1,4 @@
-"""The inverse of the true Hessian at a solution, from an eigendecomposition or from linear solves."""
+"""Whether a point has a covariance, and which of its entries the data leave free."""
 
 import enum
 from typing import NamedTuple
@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlbfgs._local.hessian import Product
-from jaxlbfgs._local.newton import MOST_DRIFT, Newton, Solution, curvature_model
-from jaxlbfgs._local.stationary import at_kink, ended_well
+from jaxlbfgs._local.hessian import Local, hessian_mode
+from jaxlbfgs._local.kinks import find_kink
+from jaxlbfgs._local.minimum import Minimum, most_iterations, newton_step, relative_length
+from jaxlbfgs._local.point import Point, random_like, resting_point, zero_where
+from jaxlbfgs._local.solve import Solve, find_nullity, linear_solver
+from jaxlbfgs._local.spectrum import ROUNDING, Spectrum, decompose
+from jaxlbfgs._local.units import with_sound_units
+from jaxlbfgs._method import access
 from jaxlbfgs._method.state import State
-from jaxlbfgs._problem.objective import evaluate
+from jaxlbfgs._method.status import Status, is_converged
 from jaxlbfgs._tracing.program import Program
-from jaxlbfgs._vectors.record import record
-from jaxlbfgs._vectors.vector import Vector, contract, each, select
+from jaxlbfgs._vectors.vector import Vector, contract, each, scalar
 
-BATCH = 32  # Hessian products taken at once, which bounds their memory.
-ROUNDING = 16  # An eigenvalue below this many eps of the largest is zero.
-MOST_DOUBT = 0.1  # The share of a variance that may hang on eigenvalues that count as zero.
 MOST_DISTANCE = 0.3  # From x to the minimum, in standard errors.
+MOST_HIDDEN = 2  # The mean curvature over one standard error, as a multiple of the larger one at its two ends.
 
 
 class Fault(enum.IntEnum):
@@ -28,25 +30,7 @@ class Fault(enum.IntEnum):
     NOT_STATIONARY = 2
     NOT_A_MINIMUM = 3
     AT_KINK = 4
-
-
-@record
-class Spectrum:
-    """H^-1 = W diag(variance) W', in the order of `Vector.ravel`."""
-
-    W: jax.Array
-    variance: jax.Array  # zero for a flat direction
-    doubt: jax.Array  # for a flat direction, the least variance that it may have
-
-    def solve(self, b: Vector) -> Solution:
-        c = contract(b.ravel(), self.W)
-        u = b.full(0) + b.unravel(contract(self.W, c * self.variance))
-        return Solution(u, self.determines(c))
-
-    def determines(self, c: jax.Array) -> jax.Array:
-        """Whether the combination with the coordinates `c`, along its last axis, keeps clear of the flat directions."""
-        doubt, variance = (contract(c * c, part) for part in (self.doubt, self.variance))
-        return doubt <= MOST_DOUBT * variance
+    BETWEEN_KINKS = 5
 
 
 class Survey(NamedTuple):
@@ -66,58 +50,75 @@ def survey_by_solves(objective: Program, state: State) -> Survey:
     return _survey(objective, state, dense=False)
 
 
+def solver(objective: Program, state: State) -> Solve:
+    local, point, _ = _look(objective, state)
+    return _solver(local, point)[0]
+
+
+def _look(objective: Program, state: State) -> tuple[Local, Point, jax.Array]:
+    local, x = Local.of(objective, state, hessian_mode(objective, state.x)), resting_point(state)
+    value, g = local.evaluate(x)  # It need not be scaled like the function that was minimised.
+    point = Point.of(local.box, x, g)
+    return with_sound_units(local, point), point, value
+
+
+def _solver(local: Local, point: Point) -> tuple[Solve, Vector]:
+    step = newton_step(local, point, jnp.bool_(False), most_iterations(local.state))[0]
+    minimum = Minimum(point._replace(x=point.x - step), relative_length(local, step), jnp.bool_(True))
+    return linear_solver(local, point, minimum), step
+
+
 def _survey(objective: Program, state: State, dense: bool) -> Survey:
-    value, g, _ = evaluate(objective, state.x)  # It need not be scaled like the function that was minimised.
-    newton = Newton(objective, state, g=g)
-    r, none, box = newton.gradient, state.x.full(False, bool), state.problem.box
+    local, point, value = _look(objective, state)
+    x, none, box = point.x, point.x.full(False, bool), local.box
     if dense:
-        spectrum, minimum = _decompose(newton)
-        step = spectrum.solve(r).u
+        spectrum, semidefinite = decompose(local, point)
+        step = spectrum.solve(point.reduced).u
         undetermined = each(jnp.logical_or, none, none.unravel(~spectrum.determines(spectrum.W)))
+        signs = jnp.sign(random_like(x).ravel())
+        sample = x.full(0) + x.unravel(contract(spectrum.W, signs * jnp.sqrt(spectrum.variance)))
     else:
-        # Rounding puts some of a tiny gradient along any flat direction, and it then has no Newton step.
-        first = newton.descent(newton.hessian.at(state.x), curvature_model(state, newton.walled))
-        spectrum, (step, trusted) = None, newton.solve(r)
-        step = select(trusted, step, first)
-        undetermined, minimum = newton.undetermined(newton.solve, ended_well(state))
-    decrement = r.dot(step)
-    near = decrement <= MOST_DISTANCE**2 + ROUNDING * newton.eps * abs(value)
+        spectrum, (solve, step) = None, _solver(local, point)
+        undetermined, semidefinite, sample = find_nullity(local, point, solve)
+
+    # The slope that pulls a variable off its bound, or along a flat direction, is in no Newton step.
+    summary, released = access.summary(state), Point.of(box, x, point.g, release=True)
+    first = newton_step(local, released, jnp.bool_(True), 0)[0]
+    decrement = jnp.maximum(point.reduced.dot(step), released.reduced.dot(first))
+    near = decrement <= MOST_DISTANCE**2 + ROUNDING * local.eps * abs(scalar(value))
+    evaluated = jnp.isfinite(summary.value) & (summary.status != Status.INVALID_INPUT.value)
+    ended = is_converged(summary.status) | (summary.status == Status.PRECISION_LIMIT.value)
     faults = {
-        Fault.UNSOLVED: ~ended_well(state),
-        Fault.AT_KINK: at_kink(newton, value),
-        Fault.NOT_A_MINIMUM: ~minimum,
+        Fault.AT_KINK: find_kink(local, point, value, evaluated).found,
+        Fault.UNSOLVED: ~evaluated | (~ended & ~(near & semidefinite & _is_empty(undetermined, x))),
+        Fault.NOT_A_MINIMUM: ~semidefinite,
         Fault.NOT_STATIONARY: ~near,
+        Fault.BETWEEN_KINKS: _hides_curvature(local, point, sample),
     }
     fault = jnp.select(list(faults.values()), [jnp.int32(fault.value) for fault in faults], jnp.int32(0))
     fixed = none
     if box.lower is not None and box.upper is not None:
         fixed = each(lambda none, lower, upper: none | (lower == upper), none, box.lower, box.upper)
     undetermined = each(lambda mask: mask & (fault == 0), undetermined)
-    return Survey(fault, jnp.sqrt(decrement), newton.walled or none, fixed, undetermined, spectrum)
+    return Survey(fault, jnp.sqrt(decrement), point.held or none, fixed, undetermined, spectrum)
 
 
-def _decompose(newton: Newton) -> tuple[Spectrum, jax.Array]:
-    """The spectrum, and whether it is that of a minimum. Scaling to a unit diagonal makes it free of units."""
-    x, hessian = newton.state.x, newton.hessian
-    size = newton.state.problem.layout.size
-    batch = None if isinstance(hessian.mode, Exception) else min(size, BATCH)  # A callback may have no vmap.
+def _is_empty(mask: Vector, like: Vector) -> jax.Array:
+    return mask.astype(like.dtype).max_abs() == 0
 
-    def times(product: Product, rows: jax.Array) -> jax.Array:
-        return lax.map(lambda row: product(x.full(0) + x.unravel(row)).ravel(), rows, batch_size=batch)
 
-    free = jnp.ones(size, bool) if newton.walled is None else ~newton.walled.ravel()
-    product = hessian.at(x)
-    H = times(product, jnp.eye(size, dtype=x.dtype)) + jnp.diag((~free).astype(x.dtype))
-    diagonal = abs(jnp.diagonal(H))
-    unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    eigenvalues, V = jnp.linalg.eigh(unit[:, None] * H * unit[None, :])
-    W = jnp.where(free, unit, 0)[:, None] * V
+def _hides_curvature(local: Local, point: Point, direction: Vector) -> jax.Array:
+    """Whether on both sides the slope grows faster over one standard error than the Hessian at either end explains.
 
-    # An eigenvalue that is zero at the exact minimum is only as small as the gradient, but changes with it.
-    nearby = newton.nearby(newton.descent(product, curvature_model(newton.state, newton.walled)))[0]
-    again = (times(hessian.at(nearby, stretch=2), W.T) * W.T).sum(1) + jnp.where(free[:, None], 0, V * V).sum(0)
-    rounding = ROUNDING * newton.eps * jnp.maximum(abs(eigenvalues).max(), 1)
-    flat = (abs(eigenvalues) <= rounding) | (abs(again - eigenvalues) > MOST_DRIFT * abs(eigenvalues))
-    most = jnp.maximum(jnp.maximum(abs(eigenvalues), abs(again)), rounding)
-    spectrum = Spectrum(W, jnp.where(flat, 0, 1 / eigenvalues), jnp.where(flat, 1 / most, 0))
-    return spectrum, ((flat | (eigenvalues > 0)) & jnp.isfinite(again)).all()
+    That curvature sits in kinks. A smooth likelihood that is far from Gaussian shows its own in the Hessian.
+    """
+    product = local.hessian(point)
+    direction = zero_where(point.held, direction) * lax.rsqrt(direction.dot(product(direction)))
+
+    def side(sign: jax.Array) -> jax.Array:
+        x = local.box.project(point.x, point.x + direction * sign)
+        s = x - point.x
+        ends = jnp.maximum(s.dot(product(s)), s.dot(local.hessian(point, x)(s)))
+        return s.dot(zero_where(point.held, local.evaluate(x)[1] - point.g)) > MOST_HIDDEN * ends
+
+    return lax.map(side, scalar([1, -1])).all()

@@ -1,24 +1,24 @@
-"""Measure the objective around a point: its curvature, noise and kinks, lower ground, and the edge of its domain.
+"""Measure the objective around a point: its curvature and noise, lower ground, and the edge of its domain.
 
 Distances are relative: a distance of 1 moves some unknown by its own size. Nothing here passes judgement.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlbfgs._diagnosis.check_gradient import MOST_SINGLE
 from jaxlbfgs._diagnosis.probe import Probe, Sample
-from jaxlbfgs._local.hessian import hessian_mode
+from jaxlbfgs._local.hessian import Local, Product, hessian_mode
+from jaxlbfgs._local.point import Point
+from jaxlbfgs._local.units import ROUNDS, balanced, row_norms
 from jaxlbfgs._tracing.program import Program, call_compiled, trace
 from jaxlbfgs._vectors.vector import Vector
 
 LANCZOS_STEPS = 60
 LANCZOS_ENTRIES = 2**27  # A basis of 1 GB. A problem too large for that gets fewer steps, but at least 10.
-BALANCING_ROUNDS = 6  # Each at least halves the logarithm of the spread that is left.
 
 
 class Descent(NamedTuple):
@@ -46,12 +46,6 @@ class Edge(NamedTuple):
     distance: float
 
 
-class Jump(NamedTuple):
-    distance: float
-    value: float  # 0 if only the gradient jumps
-    g: np.ndarray
-
-
 class Landscape:
     """The objective around `probe.here`, which the solver reached by lowering the value by `progress`."""
 
@@ -66,12 +60,14 @@ class Landscape:
             least[entries[least[entries] == 0]] = abs(x[entries]).max()
         self.sizes = probe.sizes(least)
 
-        # An unknown at a wall is free unless a slope holds it there.
-        below, above = probe.exits()
-        slope = np.where(x == 0, g - np.clip(g, -probe.l1, probe.l1), g + np.sign(x) * probe.l1)
-        held = (below & (slope > 0)) | (above & (slope < 0)) | (below & above) | ((x == 0) & (abs(g) < probe.l1))
-        self.free, self.slope = ~held, np.where(held, 0, slope)
-        self._exact = None if objective is None else _exact_product(probe, objective)
+        # An unknown at a bound is free unless a slope holds it there, since the point may be a saddle.
+        self.local = Local(probe.state, probe.evaluate, None, probe.eps, probe.unflatten(self.sizes))
+        point = Point.of(self.local.box, probe.unflatten(x), probe.unflatten(g), release=True)
+        self.slope, self.free = probe.flatten(point.reduced), np.ones(x.size, bool)
+        if point.held is not None:
+            self.free = (probe.flatten(point.held) == 0) | ((g == 0) & (probe.l1 == 0) & (probe.lower < probe.upper))
+        self.point = point._replace(held=probe.unflatten(~self.free).astype(bool))
+        self._product = _hessian(self.local, self.point, objective)
         self.curvature = self._curvature()
 
         # A size from the start or the leaf may be far too large for a stiff unknown. None should change the value
@@ -87,31 +83,21 @@ class Landscape:
         """Signs, with weights that keep two terms from cancelling exactly."""
         return self.rng.uniform(0.5, 1, self.sizes.size) * self.rng.choice([-1, 1], self.sizes.size)
 
-    def _around(self, step: np.ndarray) -> tuple[float, np.ndarray]:
-        """The change of the value and of the gradient, from -step to +step."""
-        centre = self.probe.centre(slice(None), step)
-        before, after = self.probe(centre - step), self.probe(centre + step)
-        return after.value - before.value, np.where(self.free, after.g - before.g, 0)
-
     def product(self, v: np.ndarray) -> np.ndarray:
-        """H v on the free unknowns: from differences of the gradient, where JAX gives no finite product."""
-        v = np.where(self.free, v, 0)
-        if not (length := self.distance(v)):
-            return v
-        if self._exact is not None:
-            exact = np.where(self.free, self._exact(v / length), 0)
-            if np.isfinite(exact).all():
-                return exact * length
-        step = self.probe.eps ** (1 / 3) / length
-        return np.nan_to_num(self._around(step * v)[1] / (2 * step), posinf=0, neginf=0)
+        """H v on the free unknowns."""
+        length = self.distance(v) or 1
+        return (
+            np.nan_to_num(self.probe.flatten(self._product(self.probe.unflatten(v / length))), posinf=0, neginf=0)
+            * length
+        )
 
     def _curvature(self) -> Curvature:
-        """Balance the rows of H by random products, then run Lanczos' method with full reorthogonalisation."""
-        units, curved = self.sizes, np.zeros_like(self.free)
-        for _ in range(BALANCING_ROUNDS):
-            rows = units * np.sqrt(sum(self.product(units * self.random()) ** 2 for _ in range(4)) / 4)
-            curved = (rows > 0) & (rows < math.inf)
-            units = units / np.sqrt(np.where(curved, rows, 1))
+        """Balance the rows of H, then run Lanczos' method with full reorthogonalisation."""
+        balance = self.local.units
+        for round in range(ROUNDS):
+            rows = row_norms(self._product, balance, round, samples=4)
+            balance = balanced(balance, rows)
+        units, curved = self.probe.flatten(balance), np.nan_to_num(self.probe.flatten(rows), posinf=0) > 0
 
         slope = units * self.slope
         v = _unit(slope) + _unit(self.rng.normal(size=slope.size) * self.free) / 2
@@ -204,36 +190,6 @@ class Landscape:
         ]
         return max(steady, default=0.0)
 
-    def jump(self) -> Jump | None:
-        """A change of the value or the gradient across the point, that a step 16 times shorter still sees."""
-        direction, least = self.random() * self.sizes * self.free, 1e3 * self.probe.rounding(self.probe.here)
-
-        def of_value(a: Sample, b: Sample) -> float:
-            return abs(b.value - a.value)
-
-        def of_slope(a: Sample, b: Sample) -> float:
-            return float(np.linalg.norm(np.where(self.free, b.g - a.g, 0) * self.sizes))
-
-        steps = (step for step in 16.0 ** np.arange(-7, -1) * 2 if step > 4 * self.probe.eps)
-        for near, far in itertools.pairwise(Jump(step, *self._around(step * direction)) for step in steps):
-            step = near.distance * direction
-            if least < abs(near.value) and 0.5 < far.value / near.value < 2 and self._is_abrupt(step, of_value):
-                return near
-            size, wider = (np.linalg.norm(jump.g * self.sizes) for jump in (near, far))
-            if least < size and 0.5 < wider / size < 2 and self._is_abrupt(step, of_slope):
-                return near._replace(value=0.0)
-        return None
-
-    def _is_abrupt(self, step: np.ndarray, change: Callable[[Sample, Sample], float]) -> bool:
-        """Whether the `change` from -step to +step outlasts bisection. That across a narrow, smooth peak does not."""
-        centre = self.probe.centre(slice(None), step)
-        ends, changes = (self.probe(centre - step), self.probe(centre + step)), []
-        for _ in range(8):
-            middle = self.probe((ends[0].x + ends[1].x) / 2)
-            ends = max((ends[0], middle), (middle, ends[1]), key=lambda half: change(*half))
-            changes.append(change(*ends))
-        return not changes[-1] < changes[-5] / 8  # Four halvings leave a sixteenth of a smooth change.
-
     def edge(self, first: Iterable[np.ndarray]) -> Edge | None:
         """Look for a point that is not finite, then for the fewest unknowns and the shortest step that lead there."""
         probe, x = self.probe, self.probe.here.x
@@ -268,12 +224,13 @@ def _orthogonal(v: np.ndarray, basis: np.ndarray) -> np.ndarray:
     return v - basis @ v @ basis  # Once is not enough where most of v cancels.
 
 
-def _exact_product(probe: Probe, objective: Program) -> Callable[[np.ndarray], np.ndarray] | None:
-    x = probe.unflatten(probe.here.x)
-    if isinstance(mode := hessian_mode(objective, x), Exception):
-        return None
-    product = trace(lambda v, x: mode(objective, x)(v), x, (x,))
-    return lambda v: probe.flatten(call_compiled(_apply, product, probe.unflatten(v)))
+def _hessian(local: Local, point: Point, objective: Program | None) -> Product:
+    """Exact products if JAX gives finite ones, and otherwise differences of the gradient."""
+    if objective is not None and (mode := hessian_mode(objective, point.x)):
+        program = trace(lambda v: Local.of(objective, local.state, mode).hessian(point)(v), point.x)
+        if np.isfinite(call_compiled(_apply, program, local.units).sum()):
+            return lambda v: call_compiled(_apply, program, v)
+    return local.hessian(point)
 
 
 def _apply(program: Program, v: Vector) -> Vector:

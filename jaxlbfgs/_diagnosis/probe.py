@@ -95,7 +95,7 @@ class Probe:
     """The objective around the iterate of a state. `here` is the sample at that point."""
 
     def __init__(self, evaluator: Evaluator, state: State):
-        self._evaluator, self._state, self._like = evaluator, state, state.x
+        self._evaluator, self.state, self._like = evaluator, state, state.x
         self.layout, box = state.problem.layout, state.problem.box
         self.lower, self.upper, self.l1 = (
             np.full(self.layout.size, missing) if part is None else self.flatten(part)
@@ -127,6 +127,11 @@ class Probe:
         self._calls[0] += 1
         return Sample(self.flatten(point), float(value.item()), self.flatten(g))
 
+    def evaluate(self, x: Vector) -> tuple[jax.Array, Vector]:
+        """As a call, for the vectors of `_local`."""
+        sample = self(self.flatten(x))
+        return jnp.asarray(sample.value), self.unflatten(sample.g)
+
     @property
     def evaluations(self) -> int:
         return self._calls[0]
@@ -150,7 +155,7 @@ class Probe:
         return Vector(blocks)
 
     def params(self, x: np.ndarray) -> PyTree:
-        return ask(with_next_point(self._state, self.unflatten(x)))
+        return ask(with_next_point(self.state, self.unflatten(x)))
 
     def as_tree(self, flat: np.ndarray) -> PyTree:
         """A real array for each optimised leaf. A complex entry gets the larger of its two parts."""

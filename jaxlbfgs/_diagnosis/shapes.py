@@ -3,6 +3,7 @@
 These verdicts rest on values: curvature and slopes only say where to look.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from jaxlbfgs._diagnosis.case import NEAR, UNFINISHED, Case, Finding
 from jaxlbfgs._diagnosis.check_gradient import listing
 from jaxlbfgs._diagnosis.landscape import Descent
+from jaxlbfgs._local.kinks import find_kink
 
 
 def saddle(case: Case) -> Finding | None:
@@ -70,22 +72,33 @@ def is_saturated(case: Case) -> bool:
 
 
 def kink(case: Case) -> Finding | None:
-    land = case.land
-    settled = min(abs(land.value), abs(land.slope) @ land.sizes / 100) <= case.material
-    if (case.solve.converged and settled) or (jump := land.jump()) is None:
+    land, probe = case.land, case.probe
+    if case.solve.converged and min(abs(land.value), abs(land.slope) @ land.sizes / 100) <= case.material:
         return None
-    effects = abs(jump.g) * land.sizes
-    entry, leaves = int(np.argmax(effects)), case.probe.leaves(effects > effects.max() / 10)
-    what = f"the slope for {case.probe.name(entry)} jumps by {abs(jump.g[entry]):.3g}"
-    mend = "Use l1= for a penalty on abs(params), bounds for a clip, or smooth the abs, max or norm."
-    if jump.value:
-        what, leaves = f"the value jumps by {abs(jump.value):.3g}", ()
+    if (found := find_kink(land.local, land.point, land.value)).found:
+        jump = abs(probe.flatten(found.jump))
+        effects = jump * land.sizes
+        entry, leaves = int(np.argmax(effects)), probe.leaves(effects > effects.max() / 10)
+        what = f"the slope for {probe.name(entry)} jumps by {jump[entry]:.3g}"
+        mend = "Use l1= for a penalty on abs(params), bounds for a clip, or smooth the abs, max or norm."
+    elif rise := _cliff(case):
+        what, leaves = f"the value jumps by {rise:.3g}", ()
         mend = "Look for a branch, a comparison or rounding. Use bounds in place of a fixed penalty."
+    else:
+        return None
     text = (
-        f"The objective is not smooth here: {what} within a relative {jump.distance:.1g} of the result. "
+        f"The objective is not smooth here: {what} right beside the result. "
         f"The method can stall at such a point, whether or not it is the minimum. {mend}"
     )
     return Finding("kink", leaves, text)
+
+
+def _cliff(case: Case) -> float:
+    """A rise of the value over a very short step downhill, which is as high over one that is 16 times as long."""
+    land, downhill = case.land, -np.sign(case.land.slope) * case.land.sizes
+    steps = (downhill * t for t in 2 * 16.0 ** np.arange(-7, -2) if t > 4 * case.probe.eps)
+    pairs = itertools.pairwise(-point.drop for point in land.walk(steps, math.inf))
+    return next((near for near, far in pairs if near > 1e3 * case.rounding and 0.5 < far / near < 2), 0.0)
 
 
 def stopped_early(case: Case) -> Finding | None:

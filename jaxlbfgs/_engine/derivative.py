@@ -8,6 +8,7 @@ follow a bound, and s the sign of x:
     dvalue = (g + s l1) . w + df/dt dt + |x| . dl1    the envelope theorem
     daux = daux/dx dx + daux/dt dt
 
+The derivative of x is taken one Newton step from the iterate, which removes most of the iterate's error.
 `docs/derivatives.md` lists the cases that give NaN.
 """
 
@@ -23,12 +24,16 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlbfgs._engine.linear_maps import Map, motion, push, relabel, solve_symmetric, undefined, zeros_like
-from jaxlbfgs._local.hessian import by_differences, zero_where
-from jaxlbfgs._local.newton import Newton, Solution, Walls
-from jaxlbfgs._local.stationary import at_kink, ended_well, solve_if_stationary, stopped_short
+from jaxlbfgs._local.hessian import Local, hessian_mode
+from jaxlbfgs._local.kinks import find_kink
+from jaxlbfgs._local.minimum import find_minimum, has_status
+from jaxlbfgs._local.point import Point, resting_point, zero_where
+from jaxlbfgs._local.solve import find_nullity, linear_solver
+from jaxlbfgs._local.units import with_sound_units
 from jaxlbfgs._method import access
 from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.state import State
+from jaxlbfgs._method.status import Status
 from jaxlbfgs._problem.objective import evaluate
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._tracing.autodiff import call_differentiating, is_inexact, obstacle, replace_some
@@ -61,8 +66,9 @@ def differentiable(solve: Callable[[Program, State], Result], objective: Program
     if not is_traced((objective, state)):
         return solve(objective, state)
     fixed, begun = _constant((objective, state))
-    if not is_traced((fixed, begun)):  # As under an eager `jax.grad`. The solve consumes arrays that JAX still needs.
-        begun = jax.tree.map(lambda old, new: _copy(new) if is_traced(old) else new, state, begun)
+    if not is_traced((fixed, begun)):  # As under an eager `jax.grad`.
+        # The solve consumes its arrays, but JAX still needs some, and lets equal ones share their memory.
+        begun = _copy(begun)
     result = solve(fixed, begun)
     end = result.state
 
@@ -80,7 +86,7 @@ def differentiable(solve: Callable[[Program, State], Result], objective: Program
     return replace(result, _params=outputs.params, _grad=grad, value=outputs.value, state=rebuilt)
 
 
-_copy = jax.jit(jnp.copy)
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -111,47 +117,56 @@ def _attach_jvp(code: Any, primals: tuple[Inputs, State, Outputs], tangents: Any
 
 def _tangents(objective: Program, box: Box, end: State, outputs: Outputs, change: Inputs) -> Outputs:
     """`change` has None for each tangent that is zero. Of the arguments, only `end` does not vary."""
-    end = lax.stop_gradient(end)
-    newton = Newton(_constant(objective), end, like_x=True)
-    point = _Point(objective, outputs.x, box, newton, change)
-    solved = ended_well(end) & ~at_kink(newton)
+    end, constant = lax.stop_gradient(end), _constant(objective)
+    mode, moved = hessian_mode(constant, end.x), motion(change)
+    local, iterate = Local.of(constant, end, mode), Point.of(end.problem.box, resting_point(end), end.g)
+    smooth = ~find_kink(local, iterate, access.summary(end).value, ~has_status(end, Status.GTOL_REACHED)).found
 
-    @jax.jit
-    def attempt(b: Vector) -> Solution:
-        return solve_if_stationary(newton, select(solved, b, b.full(0)))
+    by_differences, local = replace(local, exact=None), with_sound_units(local, iterate)
+    minimum = find_minimum(local)
+    point, solved = minimum.point, minimum.accurate & smooth
+    x, solve = outputs.x + (point.x - end.x), linear_solver(local, point, minimum, like_x=True)
 
-    def solve(b: Vector) -> Vector:
-        u, trusted = attempt(b)
+    def solve_or_nan(b: Vector) -> Vector:
+        u, trusted = solve(select(solved, b, b.full(0)))
         return select(trusted, u, u.full(jnp.nan))
 
     def mark_undetermined(both: tuple[Vector, jax.Array]) -> tuple[Vector, jax.Array]:
-        flat = newton.undetermined(attempt, solved)[0]
+        flat = find_nullity(local, point, solve, solved).undetermined
         return each(lambda flat, d: jnp.where(flat & (both[1] != 0), jnp.nan, d), flat, both[0]), both[1]
 
     # Reverse mode learns from its own solve whether a flat direction matters, and passes the NaN on to every input.
     # Forward mode cannot know, so it marks each variable that has a share in one.
-    moved, hessian = motion(change), newton.hessian._replace(objective=objective)
-    alarm = relabel(moved.astype(outputs.x.dtype), jnp.zeros_like, lambda cotangent: cotangent * 0)
-    dx = -solve_symmetric(lambda v: hessian.at(outputs.x)(v), point.force() + alarm, solve)
-    dx = dx if point.w is None else dx + point.w
+    partials, varying = _Partials(objective, local, point, change), Local.of(objective, end, mode)
+    alarm = relabel(moved.astype(x.dtype), jnp.zeros_like, lambda cotangent: cotangent * 0)
+    dx = -solve_symmetric(lambda v: varying.hessian(point, x)(v), partials.force(x) + alarm, solve_or_nan)
+    dx = dx if partials.w is None else dx + partials.w
     marked = relabel((dx, moved), mark_undetermined, lambda cotangent: cotangent)[0]
-    tangents = dx, end.problem.layout.unpack(marked), point.aux(marked, outputs.aux)
+    tangents = dx, end.problem.layout.unpack(marked), partials.aux(outputs.x, marked, outputs.aux)
     dx, params, aux = jax.tree.map(jnp.add, tangents, undefined(moved, tangents, ~solved))
 
-    value = point.value().astype(outputs.value.dtype)
-    value += undefined(moved, value, ~solved | stopped_short(newton))
+    # The value's derivative needs no second derivative of the objective, so its point is measured by differences.
+    value = _Partials(objective, by_differences, iterate, change).value(outputs.x, box.l1).astype(outputs.value.dtype)
+    untested = ~has_status(end, Status.CONVERGED) & ~has_status(end, Status.GTOL_REACHED)
+    accurate = find_minimum(with_sound_units(by_differences, iterate, untested), refine=False).accurate
+    value += undefined(moved, value, ~(accurate & smooth))
     return Outputs(dx, params, value, aux, undefined(moved, outputs.others))
 
 
-class _Point:
-    """The partial derivatives at the solution x, along one change of the inputs."""
+class _Partials:
+    """The partial derivatives along one change of the inputs, with the variables held that `point` holds.
 
-    def __init__(self, objective: Program, x: Vector, box: Box, newton: Newton, change: Inputs):
-        self.objective, self.x, self.l1, self.newton, self.dl1 = objective, x, box.l1, newton, change.box.l1
+    The methods take the point again as `x`, which varies under a higher derivative.
+    """
+
+    def __init__(self, objective: Program, local: Local, point: Point, change: Inputs):
+        self.objective, self.local, self.point, self.dl1 = objective, local, point, change.box.l1
         self.dt = {i: tangent for i, tangent in enumerate(change.data) if tangent is not None}
         self.t = {i: objective.data[i] for i in self.dt}
-        self.w = _wall_motion(newton.walls, change.box)
-        self.sign = each(jnp.sign, newton.state.x)
+        self.sign = each(jnp.sign, point.x)
+        sides = zip(point.active_bounds(local.box), (change.box.lower, change.box.upper), strict=True)
+        moves = [each(lambda mask, d: jnp.where(mask, d, 0), mask, d) for mask, d in sides if d is not None]
+        self.w = functools.reduce(Vector.__add__, moves) if moves else None
 
     def _with(self, t: dict[int, Any]) -> Program:
         return replace(self.objective, data=tuple(t.get(i, old) for i, old in enumerate(self.objective.data)))
@@ -159,32 +174,31 @@ class _Point:
     def _data_slope(self, x: Vector, dt: dict[int, Any]) -> jax.Array:
         return push(lambda t: self._with(t)(x).value, self.t, dt)
 
-    def value(self) -> jax.Array:
-        total = scalar(self._data_slope(self.x, self.dt) if self.dt else 0)
+    def value(self, x: Vector, l1: Vector | None) -> jax.Array:
+        total = scalar(self._data_slope(x, self.dt) if self.dt else 0)
         if self.dl1 is not None:
-            total += (self.x * self.sign).dot(self.dl1)
-        if self.w is not None and (walls := self.newton.walls) is not None:
-            slope = evaluate(self.objective, self.x).g
-            if self.l1 is not None:  # A bound at zero moves into the box.
-                inward = walls.inward(slope.dtype)
-                slope += each(lambda sign, inward: jnp.where(sign == 0, inward, sign), self.sign, inward) * self.l1
-            total += each(lambda a, b, slope: jnp.where(a | b, slope, 0), walls.below, walls.above, slope).dot(self.w)
+            total += (x * self.sign).dot(self.dl1)
+        if self.w is not None:
+            slope, inward = evaluate(self.objective, x).g, self.point.inward(self.local.box)
+            if l1 is not None:  # A bound at zero moves into the box.
+                slope += each(lambda sign, inward: jnp.where(sign == 0, inward, sign), self.sign, inward) * l1
+            total += each(lambda inward, slope: jnp.where(inward == 0, 0, slope), inward, slope).dot(self.w)
         return total
 
-    def force(self) -> Vector:
+    def force(self, x: Vector) -> Vector:
         """The change of the free variables' gradient, if they stayed where they are."""
-        force = self.x.full(0) if self.dl1 is None else self.sign * self.dl1
+        force = x.full(0) if self.dl1 is None else self.sign * self.dl1
         if self.dt or self.w is not None:
-            x = self.x + self.newton.hessian.nudge
-            primal = None if self.w is None else x, self.t
+            nudged = x + self.local.nudge(self.point)
+            primal = None if self.w is None else nudged, self.t
 
             def gradient(moved: tuple[Vector | None, dict[int, Any]]) -> Vector:
-                return evaluate(self._with(moved[1]), moved[0] or x).g
+                return evaluate(self._with(moved[1]), moved[0] or nudged).g
 
-            force += push(gradient, primal, (self.w, self.dt), self._transposed_force)
-        return zero_where(self.newton.walled, force)
+            force += push(gradient, primal, (self.w, self.dt), lambda: self._transposed_force(x))
+        return zero_where(self.point.held, force)
 
-    def _transposed_force(self) -> Map:
+    def _transposed_force(self, x: Vector) -> Map:
         """Mixed derivatives commute, so the transpose is the change along x of the gradient in the inputs."""
 
         @jax.jit
@@ -195,22 +209,14 @@ class _Point:
             return None if self.w is None else evaluate(self.objective, x).g, in_data
 
         def exact(v: Vector) -> PyTree:
-            return jax.jvp(slopes, (self.x,), (v,))[1]
+            return jax.jvp(slopes, (x,), (v,))[1]
 
-        if not isinstance(self.newton.hessian.mode, Exception) and obstacle(exact, self.x) is None:
+        if self.local.exact is not None and obstacle(exact, x) is None:
             return exact
-        return by_differences(slopes, self.x, self.newton.state)
+        return self.local.differences(slopes, x)
 
-    def aux(self, dx: Vector, like: list[jax.Array]) -> list[jax.Array]:
+    def aux(self, x: Vector, dx: Vector, like: list[jax.Array]) -> list[jax.Array]:
         def aux(moved: tuple[Vector, dict[int, Any]]) -> list[jax.Array]:
             return list(filter(is_inexact, self._with(moved[1])(moved[0]).aux.data))
 
-        return push(aux, (self.x, self.t), (dx, self.dt)) if like else []
-
-
-def _wall_motion(walls: Walls | None, change: Box) -> Vector | None:
-    if walls is None:
-        return None
-    sides = ((walls.below, change.lower), (walls.above, change.upper))
-    moves = [each(lambda mask, d: jnp.where(mask, d, 0), mask, d) for mask, d in sides if d is not None]
-    return functools.reduce(Vector.__add__, moves) if moves else None
+        return push(aux, (x, self.t), (dx, self.dt)) if like else []

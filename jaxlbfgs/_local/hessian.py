@@ -1,14 +1,18 @@
-"""Products with the objective's true Hessian, and a way to compile code that takes them."""
+"""The objective near the iterate of a solve: its gradient, and products with its Hessian, exact or by differences."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxlbfgs._local.loops import map_rows
+from jaxlbfgs._local.point import Point, at_bounds, random_like, zero_where
 from jaxlbfgs._method import access
-from jaxlbfgs._method.state import Problem, State
+from jaxlbfgs._method.box import Box
+from jaxlbfgs._method.state import State
 from jaxlbfgs._problem.objective import evaluate
 from jaxlbfgs._tracing.autodiff import equations, obstacle
 from jaxlbfgs._tracing.program import Program
@@ -16,17 +20,9 @@ from jaxlbfgs._vectors.layout import PyTree
 from jaxlbfgs._vectors.vector import Vector, each, scalar
 
 Product = Callable[[Vector], Vector]
+Mode = Callable[[Program, Vector], Product]  # from the objective and a point to the exact product there
 
-FEW = 10  # ...but this many unknowns are more likely to be separate quantities.
-
-
-def zero_where(mask: Vector | None, v: Vector) -> Vector:
-    return v if mask is None else each(lambda m, block: jnp.where(m, block.dtype.type(0), block), mask, v)
-
-
-def takes_complex_abs(objective: Program) -> bool:
-    taken = (equation.invars[0] for equation in equations(objective.code.jaxpr) if equation.primitive.name == "abs")
-    return any(getattr(atom.aval, "dtype", None) in (jnp.complex64, jnp.complex128) for atom in taken)
+STRETCH = 1.7  # A vector is scaled by this for a second product whose rounding and truncation differ from the first's.
 
 
 def _forward(objective: Program, x: Vector) -> Product:
@@ -38,67 +34,110 @@ def _reverse(objective: Program, x: Vector) -> Product:
     return lambda v: pull(v)[0]  # The Hessian is its own transpose.
 
 
-def hessian_mode(objective: Program, like: Vector) -> Callable[[Program, Vector], Product] | Exception:
-    """A function from the objective and a point to the product there, or the reason why there is none."""
-    reason = obstacle(lambda x: _forward(objective, x)(x), like)
-    if reason is None:
-        return _forward
-    return _reverse if obstacle(lambda x: _reverse(objective, x)(x), like) is None else reason
+def hessian_mode(objective: Program, like: Vector) -> Mode | None:
+    """How JAX can differentiate the gradient, if it can."""
+    for mode in (_forward, _reverse):
+        if obstacle(lambda x, mode=mode: mode(objective, x)(x), like) is None:
+            return mode
+    return None
 
 
-def _units(state: State) -> Vector:
-    """The unknowns' units, up to a factor: `scale`, or else the model's. A guess is believed only for a few."""
-    if state.problem.scaled:
-        return state.problem.typical
-    doubtful = access.units_are_guessed(state) & (state.problem.layout.size > FEW)
-    return each(lambda unit: jnp.where(doubtful, 1, unit), access.units(state))
+def _takes_complex_abs(objective: Program) -> bool:
+    taken = (equation.invars[0] for equation in equations(objective.code.jaxpr) if equation.primitive.name == "abs")
+    return any(getattr(atom.aval, "dtype", None) in (jnp.complex64, jnp.complex128) for atom in taken)
 
 
-def difference_steps(x: Vector, problem: Problem, units: Vector | None = None) -> Vector:
-    """How far each unknown may move in a difference: eps^(1/3) of its size, and a quarter of the way to a bound.
+@dataclasses.dataclass(frozen=True)
+class Local:
+    """An objective, which need not be the solver's own, with the box and the sizes of the solve in `state`."""
 
-    No unknown counts as smaller than eps^(1/6) of the largest, unless `units` show that it is small by nature.
-    """
-    eps, box = problem.layout.eps, problem.box
-    sizes = each(jnp.maximum, abs(x), problem.typical * eps ** (1 / 6))
-
-    def floor(units: Vector) -> Vector:
-        largest = (sizes / units).max_abs()
-        return units * (eps ** (1 / 6) * jnp.where(largest > 0, largest, 1))
-
-    least = floor(x.full(1)) if units is None else each(jnp.fmin, floor(x.full(1)), floor(units))
-    span = each(jnp.maximum, abs(x), least) * eps ** (1 / 3)
-    for bound in (box.lower, box.upper):
-        span = span if bound is None else each(jnp.minimum, span, abs(x - bound) / 4)
-    return span
-
-
-def by_differences(function: Callable[[Vector], PyTree], x: Vector, state: State, stretch: float = 1) -> Any:
-    """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds."""
-    span = difference_steps(x, state.problem, _units(state))
-
-    def derivative(v: Vector) -> PyTree:
-        reach = each(lambda v, span: jnp.where(v == 0, 0, v / span), v, span).max_abs()
-        step = stretch / jnp.where(reach > 0, reach, 1)
-        ends = lax.map(lambda side: function(x + v * (side * step)), scalar([1, -1]))
-        return jax.tree.map(lambda end: (end[0] - end[1]) / (2 * step).astype(end.dtype), ends)
-
-    return derivative
-
-
-class Hessian(NamedTuple):
-    """The Hessian on the free variables. Where JAX cannot differentiate the gradient, differences stand in."""
-
-    objective: Program
     state: State
-    walled: Vector | None
-    mode: Callable[[Program, Vector], Product] | Exception
-    nudge: Vector  # from a point to where its second derivatives are taken
+    evaluate: Callable[[Vector], tuple[jax.Array, Vector]]  # to the value and the gradient
+    exact: Callable[[Vector], Product] | None  # None if products come from differences of the gradient
+    eps: float  # the relative spacing of the unknowns or of the value, whichever is coarser
+    units: Vector  # of the unknowns, up to a common factor
+    takes_complex_abs: bool = False
+    trusts_model: jax.Array | bool = True  # whether the solver's curvature model is fit to be a preconditioner
 
-    def at(self, x: Vector, stretch: float = 1) -> Product:
-        """`v -> H v`. Another `stretch` gives differences an independent error."""
-        if isinstance(self.mode, Exception):
-            product = by_differences(lambda x: evaluate(self.objective, x).g, x, self.state, stretch)
+    @staticmethod
+    def of(objective: Program, state: State, mode: Mode | None) -> Local:
+        eps = max(state.problem.layout.eps, float(jnp.finfo(objective.output_shapes().value.dtype).eps))
+        exact = None if mode is None else functools.partial(mode, objective)
+        units = access.units(state)
+        units = units / units.max_abs()  # The common factor could overflow a square.
+        return Local(state, lambda x: evaluate(objective, x)[:2], exact, eps, units, _takes_complex_abs(objective))
+
+    @property
+    def box(self) -> Box:
+        return self.state.problem.box
+
+    def point(self, x: Vector, release: bool = False) -> Point:
+        return Point.of(self.box, x, self.evaluate(x)[1], release)
+
+    def typical(self) -> Vector:
+        """The typical sizes. Where a start of zero is also the answer, x is only rounding, and they are taken as 1."""
+        typical = self.state.problem.typical
+        sizeless = (typical.max_abs() == 0) & (self.state.x.max_abs() < self.eps ** (2 / 3))
+        return each(lambda typical: jnp.where(sizeless, 1, typical), typical)
+
+    def steps(self, x: Vector, use_units: bool = True) -> Vector:
+        """How far each unknown moves in a difference: eps^(1/3) of its size, and a quarter of the way to a bound.
+
+        No unknown counts as smaller than eps^(1/6) of the largest, unless the units show that it is small by nature.
+        """
+        problem, share = self.state.problem, self.eps ** (1 / 6)
+        sizes = each(jnp.maximum, abs(x), self.typical() * share)
+
+        def least_size(units: Vector) -> Vector:
+            largest = (sizes / units).max_abs()
+            return units * (share * jnp.where(largest > 0, largest, 1))
+
+        least = least_size(x.full(1))
+        if use_units:
+            least = each(jnp.fmin, least, least_size(problem.typical if problem.scaled else self.units))
+        steps = each(jnp.maximum, abs(x), least) * self.eps ** (1 / 3)
+        for bound in (self.box.lower, self.box.upper):
+            if bound is not None:
+                steps = each(
+                    lambda step, gap: jnp.where(gap > 0, jnp.minimum(step, gap / 4), step), steps, abs(x - bound)
+                )
+        return steps
+
+    def differences(self, function: Callable[[Vector], PyTree], x: Vector, stretch: float = 1) -> Any:
+        """`v ->` the derivative of `function` along `v`, by central differences that stay within the bounds."""
+        steps, (below, above) = self.steps(x), at_bounds(self.box, x)
+        inward = below.astype(x.dtype) - above.astype(x.dtype)
+
+        def derivative(v: Vector) -> PyTree:
+            reach = each(lambda v, step: jnp.where(v == 0, 0, v / step), v, steps).max_abs()
+            length = stretch / jnp.where(reach > 0, reach, 1)
+            centre = x + inward * abs(v * length)
+            ends = map_rows(lambda t: function(self.box.clip(centre + v * t)), scalar([1, -1]) * length)
+            return jax.tree.map(lambda end: (end[0] - end[1]) / (2 * length).astype(end.dtype), ends)
+
+        return derivative
+
+    def nudge(self, point: Point) -> Vector:
+        """A tiny move off the points where JAX's second derivatives are wrong.
+
+        An infinite slope at a bound gives NaN even times zero. The curvature of `abs(z) ** 2` comes out as zero
+        where a complex z is exactly zero, as the residuals of a perfect fit often are. Its third derivative has
+        an error of eps / |z|, so a move of a few roundings would not do.
+        """
+        x, eps, nudge = point.x, self.state.problem.layout.eps, point.x.full(0)
+        if self.takes_complex_abs:
+            nudge = zero_where(point.held, random_like(x) * self.steps(x, use_units=False) * eps ** (1 / 3))
+        if point.held is not None:
+            tiny = each(lambda x, g: jnp.where(jnp.isinf(g), jnp.maximum(eps * abs(x), eps**2), 0), x, point.g)
+            nudge += tiny * point.inward(self.box)
+        return nudge
+
+    def hessian(self, point: Point, x: Vector | None = None, stretch: float = 1) -> Product:
+        """`v -> H v` on the free variables of `point`: there, or at an `x` close by."""
+        x = point.x if x is None else x
+        if self.exact is None:
+            product = self.differences(lambda x: self.evaluate(x)[1], x, stretch)
         else:
-            product = self.mode(self.objective, x + self.nudge)
-        return lambda v: zero_where(self.walled, product(zero_where(self.walled, v)))
+            exact = self.exact(x + self.nudge(point))
+            product = exact if stretch == 1 else lambda v: exact(v * stretch) / stretch
+        return lambda v: zero_where(point.held, product(zero_where(point.held, v)))

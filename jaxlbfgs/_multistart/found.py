@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlbfgs._method import access
 from jaxlbfgs._method.state import State
-from jaxlbfgs._method.status import is_converged
+from jaxlbfgs._method.status import Status, is_converged
 from jaxlbfgs._multistart import minima
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._vectors.layout import Layout, PyTree
@@ -109,12 +109,11 @@ class Found:
         first = order = order[np.argsort(value[order], kind="stable")]
         if len(order):
             x, step, starts = (_as_rows(leaves, order) for leaves in (solves._params, solves._step, self._starts))
-            ends = minima.Ends(x, value[order], step, solves._decrease[order])
+            ends = minima.Ends(x, value[order], step, solves._decrease[order], solves.status[order] == Status.CONVERGED)
             eps = max(layout.eps, float(jnp.finfo(solves.value.dtype).eps))
-            values = minima.by_value(ends, eps ** (2 / 3) if rtol is None else rtol)
-            points = (
-                values if by == "value" else minima.by_params(ends, starts, eps ** (1 / 3) if rtol is None else rtol)
-            )
+            point_rtol, value_rtol = (eps ** (1 / 3), eps ** (2 / 3)) if rtol is None else (rtol, rtol)
+            values = minima.by_value(ends, value_rtol)
+            points = values if by == "value" else minima.by_params(ends, starts, point_rtol, value_rtol)
             first = order[values if by is None and minima.looks_symmetric(points, values) else points]
         chosen, count = np.unique(first, return_counts=True)
         rank = np.argsort(value[chosen], kind="stable")

@@ -16,12 +16,14 @@ class Ends(NamedTuple):
     value: np.ndarray
     step: np.ndarray  # for each unknown, the size of the step that the solver would take next
     decrease: np.ndarray  # what it would expect of that step
+    measured: np.ndarray | bool = False  # whether the solver's check has measured both, and not only guessed them
 
 
-def by_params(ends: Ends, starts: np.ndarray, rtol: float) -> np.ndarray:
+def by_params(ends: Ends, starts: np.ndarray, rtol: float, value_rtol: float = 0) -> np.ndarray:
     """For each solve, the first that ended within its radius. That one is lower, and so the more accurate."""
     # A plateau's long steps say nothing of a minimum at another value, so an estimate holds only within its level.
-    level = by_value(ends._replace(decrease=MARGIN * _usual(ends.decrease, np.zeros(len(ends.x), int))), rtol)
+    guessed = MARGIN * _usual(ends.decrease, np.zeros(len(ends.x), int))
+    level = by_value(ends._replace(decrease=np.where(ends.measured, ends.decrease, guessed)), value_rtol)
     typical = np.median(np.abs(starts), axis=0)
     near_by_rtol = 2 * rtol * (np.abs(ends.x) + FLOOR * typical)
     radius = near_by_rtol + 2 * MARGIN * _error(ends, typical, level)

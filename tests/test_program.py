@@ -121,18 +121,6 @@ def test_a_buffer_that_is_refilled_before_the_results_are_read(closed_over):
     assert_allclose([result.params[0] for result in results], range(1, 9), atol=1e-5)
 
 
-def test_a_large_buffer_that_a_fresh_jit_closes_over():
-    buffer = np.ones(2000)
-
-    def code():
-        return trace(lambda v: jax.jit(lambda x: x[0] * buffer)(v.blocks[0]), Vector([START])).code
-
-    first = code()
-    assert code() == first
-    buffer[-1] = 2
-    assert code() != first
-
-
 def test_a_changed_derivative_rule():
     centre = 1.0
 

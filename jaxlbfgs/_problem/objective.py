@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxlbfgs._method.state import Aux, State
+from jaxlbfgs._problem.integers import check_closed_over_integers, check_integer_args
 from jaxlbfgs._problem.shard_map import check_axes, check_differentiable
-from jaxlbfgs._tracing.program import Program, split, trace
+from jaxlbfgs._tracing.program import Program, split, trace, trace_final
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
 from jaxlbfgs._vectors.leaves import is_foreign_array, is_traced, like_params
 from jaxlbfgs._vectors.record import record, static
@@ -58,7 +59,7 @@ def _pair(output: Any, expected: str, cause: str) -> tuple[Any, Any]:
 class _OnVector:
     """`fun` as a function of a vector, which checks what it returns."""
 
-    fun: Callable[..., Any]
+    fun: Callable[..., Any] = dataclasses.field(compare=False)  # Each function has a cache of its own.
     layout: Layout
     has_aux: bool
     gradient: str
@@ -88,30 +89,18 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
         raise ValueError(f'gradient must be "reverse", "forward" or "given", not {gradient!r}.')
     if has_aux not in (True, False):
         raise TypeError(f"has_aux must be True or False, not {has_aux!r}.")
-    _check_integers(args)
+    check_integer_args(args)
     layout = state.problem.layout
 
     # Copies, because the state may be donated to a call that also reads the program's data.
     carried = [a if is_traced(a) else jax.device_put(a, may_alias=False) for a in state.problem.carried]
     inputs = carried, args if isinstance(args, tuple) else (args,)
-    objective = trace(_OnVector(fun, layout, has_aux, gradient), state.x, inputs, reuse=type(fun) is _JITTED)
+    owner = fun if type(fun) is _JITTED else None
+    on_vector = _OnVector(weakref.proxy(fun) if owner else fun, layout, has_aux, gradient)
+    objective = trace(on_vector, state.x, inputs, owner=owner)
+    check_closed_over_integers(objective, lambda: trace(on_vector, state.x, inputs, owner=owner))
     check_differentiable(objective.code.jaxpr, gradient, layout)
     return objective
-
-
-def _check_integers(args: Any) -> None:
-    """Without x64, JAX silently wraps 64-bit integers, such as timestamps, to 32 bits."""
-    if jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
-        return
-    for path, leaf in jax.tree_util.tree_leaves_with_path(args):
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in (np.int64, np.uint64) and leaf.size:
-            fits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
-            for end in (leaf.min(), leaf.max()):
-                if not fits.min <= end <= fits.max:
-                    raise ValueError(
-                        f"args{jax.tree_util.keystr(path)} holds the integer {end}, which JAX would wrap to 32 bits. "
-                        "Convert it with .astype(float), or turn on jax_enable_x64."
-                    )
 
 
 def _note_non_arrays(error: Exception, args: tuple[Any, ...]) -> None:
@@ -195,4 +184,4 @@ def cacheable(objective: Program, like: Vector) -> Program:
     """
     if not objective.code.has_rules:
         return objective
-    return trace(lambda x, objective: evaluate(objective, x), like, (objective,))
+    return trace_final(lambda x, objective: evaluate(objective, x), like, (objective,))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlbfgs._method.state import Problem
 from jaxlbfgs._method.stopping import Limits
-from jaxlbfgs._tracing.program import Program, trace
+from jaxlbfgs._tracing.program import Program, trace_final
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
 from jaxlbfgs._vectors.leaves import for_each_leaf, is_traced, like_params, spread
 from jaxlbfgs._vectors.record import record, static
@@ -270,4 +270,4 @@ def _precondition(precondition: Any, layout: Layout) -> Program:
     def on_vector(v: Vector) -> Vector:
         return layout.pack(like_params("precondition(v)", precondition(layout.merge(layout.unpack(v))), layout))
 
-    return trace(on_vector, layout.shapes)
+    return trace_final(on_vector, layout.shapes).detached()  # A state holds it, and JAX's caches hold its code.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxlbfgs._tracing.program import Program, call_compiled, trace
+from jaxlbfgs._tracing.program import Program, call_compiled, trace_final
 from jaxlbfgs._vectors.layout import PyTree
 from jaxlbfgs._vectors.vector import Vector
 
@@ -42,7 +42,8 @@ def call_differentiating(driver: Callable[..., Any], objective: Program, *rest: 
     """
     if not objective.code.has_rules:
         return call_compiled(driver, objective, *rest)
-    return call_compiled(_evaluate, trace(lambda _, *inputs: driver(*inputs), Vector(()), (objective, *rest)), None)
+    program = trace_final(lambda _, *inputs: driver(*inputs), Vector(()), (objective, *rest))
+    return call_compiled(_evaluate, program, None)
 
 
 def _evaluate(program: Program, _: None) -> Any:

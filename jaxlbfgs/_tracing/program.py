@@ -5,28 +5,39 @@ has changed. So the user's function is traced on every call. What it closes over
 structure of the remaining jaxpr is the key under which compiled solvers are kept.
 """
 
+import copy
 import functools
 import hashlib
-import inspect
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jaxlbfgs._tracing.rewrite import detach, hoist, is_large
+from jaxlbfgs._tracing.structure import structure
 from jaxlbfgs._vectors.layout import PyTree, Static, is_array, is_key, snapshot
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.vector import Vector
 
-MOST_COMPILED = 64  # Each entry holds compiled programs, and any data that a nested `jit` closed over.
-SMALL_CONSTANT = 1024
+MOST_COMPILED = 64  # structures of objectives, each with its compiled programs
+MOST_WITH_CALLBACKS = 4  # A compiled program holds the functions that it calls on the host, and so their closures.
 
-# Parameters that hold the Python rules of `custom_jvp` and `custom_vjp`: new objects on every trace, and
-# unused when a jaxpr is only evaluated.
-_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
-_UNUSED = _RULES | {"computation"}  # That of `lax.reduce`, which is also there as a jaxpr.
+
+class _Key:
+    """A large key, with its hash computed once."""
+
+    def __init__(self, *parts: Hashable):
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
 
 
 class Code:
@@ -34,71 +45,36 @@ class Code:
 
     def __init__(self, jaxpr: Jaxpr, outputs: Any):
         self.jaxpr, self.outputs = jaxpr, outputs
-        structure, self.has_rules = _structure(jaxpr)
-        self._key = (structure, outputs)
-        self._hash = hash(self._key)
+        found = structure(jaxpr)
+        self.has_rules, self.calls_back = found.has_rules, found.calls_back
+        self.key = _Key(found.key, tuple(map(contents, found.arrays)), outputs)
+
+    def detached(self) -> Code:
+        """Equal code that keeps nothing of the user's alive. It must not be differentiated if it `has_rules`."""
+        code = copy.copy(self)
+        code.jaxpr = detach(self.jaxpr)
+        return code
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self._key == other._key
+        return isinstance(other, Code) and self.key == other.key
 
     def __repr__(self) -> str:
         return f"Code({len(self.jaxpr.eqns)} equations)"
 
 
-_known: weakref.WeakKeyDictionary[Jaxpr | ClosedJaxpr, tuple[Hashable, bool]] = weakref.WeakKeyDictionary()
-
-
-def _constant_key(constant: Any) -> Hashable:
-    """NumPy arrays count by value, since they can be refilled. So do small ones, which Diffrax makes on every trace."""
-    is_large = isinstance(constant, jax.Array) and constant.size > SMALL_CONSTANT
-    if is_large or is_key(constant) or isinstance(constant, jax.core.Tracer):
-        return id(constant)
-    return hashlib.sha256(np.asarray(constant).tobytes()).digest()
-
-
-def _structure(closed: Jaxpr | ClosedJaxpr) -> tuple[Hashable, bool]:
-    """A key for what a jaxpr computes, and whether it holds custom derivative rules at any depth."""
-    if closed in _known:
-        return _known[closed]
-    jaxpr: Any = getattr(closed, "jaxpr", closed)
-    has_rules = False
-    numbers: dict[Any, int] = {}
-
-    def define(variables: Any) -> Hashable:
-        for variable in variables:
-            numbers[variable] = len(numbers)
-        return tuple(variable.aval for variable in variables)
-
-    def use(atom: Any) -> Hashable:
-        if not isinstance(atom, Literal):
-            return numbers[atom]
-        return atom.aval, np.asarray(atom.val).tobytes()
-
-    def describe(value: Any) -> Hashable:
-        nonlocal has_rules
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            structure, inner_rules = _structure(value)
-            has_rules |= inner_rules
-            return structure
-        if isinstance(value, tuple | list):
-            return tuple(map(describe, value))
-        if isinstance(value, dict):
-            return tuple((name, describe(entry)) for name, entry in value.items())
-        if getattr(value, "__module__", None) == jax.debug.callback.__module__ and inspect.isfunction(value):
-            # `jax.debug.callback` wraps the user's function anew on every trace.
-            return value.__code__, describe(inspect.getclosurevars(value).nonlocals)
-        return Static(value)
-
-    parts = [tuple(map(_constant_key, getattr(closed, "consts", ()))), define([*jaxpr.constvars, *jaxpr.invars])]
-    for equation in jaxpr.eqns:
-        has_rules |= not _RULES.isdisjoint(equation.params)
-        settings = tuple((k, describe(v)) for k, v in equation.params.items() if k not in _UNUSED)
-        parts.append((equation.primitive, settings, tuple(map(use, equation.invars)), define(equation.outvars)))
-    _known[closed] = (tuple(parts), tuple(map(use, jaxpr.outvars))), has_rules
-    return _known[closed]
+def contents(array: Any) -> Any:
+    """A constant's value as a key: its bytes or their digest, or a unique object if they cannot be read."""
+    is_concrete = (is_array(array) or np.isscalar(array)) and not isinstance(array, jax.core.Tracer)
+    if not (is_concrete and getattr(array, "is_fully_addressable", True)):
+        return object()
+    if is_key(array):
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
+    data = np.asarray(array).tobytes()
+    return hashlib.sha256(data).digest() if is_large(array) else data
 
 
 @record
@@ -111,6 +87,9 @@ class Program:
     def __call__(self, vector: Vector) -> PyTree:
         return join(self.code.outputs, jax.core.eval_jaxpr(self.code.jaxpr, [], *self.data, *vector.blocks))
 
+    def detached(self) -> Program:
+        return Program(self.code.detached(), self.data)
+
     def output_shapes(self) -> PyTree:
         """The outputs, with a shape and a dtype in place of each array."""
         return join(self.code.outputs, [variable.aval for variable in self.code.jaxpr.outvars])
@@ -118,15 +97,15 @@ class Program:
 
 def split(tree: PyTree, is_data: Callable[[Any], bool] = is_array) -> tuple[Hashable, list[Any]]:
     """Separate a tree into a hashable skeleton and its data."""
-    flat, structure = jax.tree.flatten(tree)
-    skeleton = structure, tuple(None if is_data(leaf) else Static(leaf) for leaf in flat)
+    flat, nodes = jax.tree.flatten(tree)
+    skeleton = nodes, tuple(None if is_data(leaf) else Static(leaf) for leaf in flat)
     return skeleton, [leaf for leaf in flat if is_data(leaf)]
 
 
 def join(skeleton: Any, data: list[Any]) -> PyTree:
-    structure, slots = skeleton
+    nodes, slots = skeleton
     remaining = iter(data)
-    return structure.unflatten([next(remaining) if slot is None else slot.value for slot in slots])
+    return nodes.unflatten([next(remaining) if slot is None else slot.value for slot in slots])
 
 
 def _is_argument_data(leaf: Any) -> bool:
@@ -151,15 +130,32 @@ def _flat(function: Callable[..., PyTree], skeleton: Hashable) -> Callable[..., 
     return jax.make_jaxpr(flat, return_shape=True)
 
 
-_same_flat = functools.lru_cache(maxsize=MOST_COMPILED)(_flat)
+_recalled: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = (), *, reuse: bool = False) -> Program:
-    """Trace `function(vector, *args)` once, for vectors like `like`. With `reuse`, JAX may recall an earlier trace."""
+def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = (), *, owner: Any = None) -> Program:
+    """Trace `function(vector, *args)` once, for vectors like `like`.
+
+    While an `owner` lives, JAX may recall the trace of an equal function, which must hold that owner only weakly.
+    """
     skeleton, data = split(args, _is_argument_data)
-    closed, outputs = (_same_flat if reuse else _flat)(function, skeleton)(data, like)
-    jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
-    return Program(Code(jaxpr, outputs.skeleton), tuple(map(snapshot, (*closed.consts, *data))))
+    flat = _flat if owner is None else _recalled.setdefault(owner, functools.lru_cache(MOST_COMPILED)(_flat))
+    closed, outputs = flat(function, skeleton)(data, like)
+    jaxpr, constants = hoist(closed)
+    return Program(Code(jaxpr, outputs.skeleton), tuple(map(snapshot, (*constants, *data))))
+
+
+def trace_final(function: Callable[..., PyTree], like: Vector, args: PyTree = ()) -> Program:
+    """As `trace`, for a program that will only be evaluated.
+
+    A high-level primitive, such as `lax.custom_root`, is Python code. So it gives way to what it expands to.
+    """
+    program = trace(function, like, args)
+    if not (program.code.jaxpr.is_high and structure(program.code.jaxpr).is_unique):
+        return program
+    evaluate = functools.partial(jax.core.eval_jaxpr, program.code.jaxpr, [])
+    jaxpr, constants = hoist(jax.jit(evaluate).trace(*program.data, *like.blocks).lojax.jaxpr)
+    return Program(Code(jaxpr, program.code.outputs), (*map(snapshot, constants), *program.data))
 
 
 def call_compiled(driver: Callable[..., Any], program: Program, state: Any, *rest: Any, donate: bool = False) -> Any:
@@ -167,12 +163,39 @@ def call_compiled(driver: Callable[..., Any], program: Program, state: Any, *res
 
     The driver may evaluate the program, but must not differentiate one that `has_rules`.
     """
-    return _compile(driver, program.code, donate)(program.data, state, *rest)
+    code = program.code
+    compiled = (_compiled_with_callbacks if code.calls_back else _compiled)(code.key)
+    if (function := compiled.get((driver, donate))) is None:
+        function = compiled[driver, donate] = _jit(driver, code.detached(), donate)
+        for holder in _holders(code.jaxpr):
+            weakref.finalize(holder, compiled.clear)
+    return function(program.data, state, *rest)
 
 
-@functools.lru_cache(maxsize=MOST_COMPILED)
-def _compile(driver: Callable[..., Any], code: Code, donate: bool) -> Callable[..., Any]:
+def _jit(driver: Callable[..., Any], code: Code, donate: bool) -> Callable[..., Any]:
     def jaxlbfgs_solve(data: tuple[Any, ...], *rest: Any) -> Any:
         return driver(Program(code, data), *rest)
 
     return jax.jit(jaxlbfgs_solve, donate_argnums=(1,) if donate else ())
+
+
+def _holders(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+    """The innermost jaxprs that hold large data, or an object that is not understood.
+
+    JAX keeps each as long as the function that it came from. What was compiled from it is kept no longer.
+    """
+    found = structure(jaxpr)
+    if found.is_unique or any(map(is_large, found.arrays)):
+        bodies = (body for equation in jaxpr.eqns for body in jaxprs_in_params(equation.params))
+        inner = [holder for body in bodies for holder in _holders(body)]
+        yield from inner if inner and not any(map(is_large, jaxpr.consts)) else [jaxpr]
+
+
+def _cache(size: int) -> Callable[[_Key], dict[Any, Any]]:
+    """From a key to its compiled programs. `jax.clear_caches` empties it."""
+    cache = functools.lru_cache(size)(lambda key: {})
+    register_backend_cache(cache, "jaxlbfgs")
+    return cache
+
+
+_compiled, _compiled_with_callbacks = _cache(MOST_COMPILED), _cache(MOST_WITH_CALLBACKS)

@@ -11,6 +11,8 @@ from jaxlbfgs._engine.batches.batch import advance
 from jaxlbfgs._method import access
 from jaxlbfgs._method.state import Aux, State
 from jaxlbfgs._method.transition import transition
+from jaxlbfgs._problem import fixed
+from jaxlbfgs._problem.left_out import check_gradient, check_objects
 from jaxlbfgs._problem.objective import cacheable, check_value, trace_objective
 from jaxlbfgs._problem.options import UNLIMITED, Options
 from jaxlbfgs._problem.shard_map import check_axes
@@ -46,6 +48,7 @@ def init(params: PyTree, *, aux: PyTree = None, **options: Unpack[Options]) -> S
         [3. 3.]
     """
     state = start(params, **options)
+    check_objects(state.problem.layout)
     return state if aux is None else with_aux(state, _as_aux(aux))
 
 
@@ -79,6 +82,7 @@ def tell(state: State, value: Any, grad: PyTree, aux: PyTree = None, *, donate: 
     leaves = (
         [np.zeros(leaf.shape, leaf.dtype) for leaf in layout.leaves] if failed else like_params("grad", grad, layout)
     )
+    check_gradient(grad, state.problem)
     kept = jax.tree.map(jnp.zeros_like, state.aux) if failed and aux is None else _as_aux(aux)
     given = refuse_derivatives((with_aux(state, kept), value, leaves, kept), NO_DERIVATIVE)
     return (_tell_donated if donate else _tell_copied)(*given)
@@ -86,7 +90,9 @@ def tell(state: State, value: Any, grad: PyTree, aux: PyTree = None, *, donate: 
 
 def _tell(state: State, value: jax.Array, grad: list[Any], aux: Aux) -> State:
     state = onto_mesh(state, grad)
-    return transition(state, value.reshape(()), state.problem.layout.pack_gradient(grad), aux)
+    problem = state.problem
+    value = fixed.with_penalty(value.reshape(()), problem.layout, fixed.l1_weights(problem), problem.carried)
+    return transition(state, value, problem.layout.pack_gradient(grad), aux)
 
 
 _tell_copied, _tell_donated = jax.jit(_tell), jax.jit(_tell, donate_argnums=0)

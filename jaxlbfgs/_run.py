@@ -30,6 +30,7 @@ def run(
     *,
     bounds: tuple[PyTree, PyTree] | None = None,
     l1: PyTree = None,
+    fixed: PyTree = None,
     has_aux: bool = False,
     gradient: str = "reverse",
     method: str | None = None,
@@ -58,8 +59,9 @@ def run(
             a solve with the options that it had, except for the budgets, the trace and any given here.
         args: Further arguments of `fun`. Arrays and floats are traced; anything else stays a Python value.
         bounds: `(lower, upper)`, each None, a scalar or a pytree prefix of `params`. `fun` is never evaluated
-            outside them, and a start outside is clipped.
+            outside them, and a start outside is clipped. In any prefix, a dict may leave keys out.
         l1: Weights, a scalar or a pytree prefix. Adds `sum(l1 * abs(params))` to the value, with exact zeros.
+        fixed: Booleans or masks, a pytree prefix: the unknowns that keep their starting value.
         has_aux: Whether `fun` returns `(value, aux)`.
         gradient: "reverse", "forward", or "given" if `fun` returns what `jax.value_and_grad` would.
         method: "lbfgs", or the dense "bfgs" and "sr1". The default is "bfgs" up to 32 unknowns, and then "lbfgs".
@@ -88,9 +90,10 @@ def run(
     """
     state = start(
         params,
-        value_axes(fun, params, args),
+        value_axes(fun, params, args, fixed),
         bounds=bounds,
         l1=l1,
+        fixed=fixed,
         method=method,
         memory=memory,
         line_search=line_search,

@@ -32,7 +32,12 @@ def raises(error, *phrases):
         ({"bounds": Bounds(0, 1)}, TypeError, ["(bounds.lb, bounds.ub)"]),
         ({"bounds": {"w": (0, 1), "b": (0, 1)}}, TypeError, ["(lower, upper)", "Split it in two"]),
         ({"bounds": (0, 1, 2)}, TypeError, ["bounds", "(lower, upper)"]),
-        ({"bounds": ({"w": 0}, None)}, ValueError, ["bounds[0]", "does not match params"]),
+        ({"bounds": ([0, 0], None)}, ValueError, ["bounds[0]", "does not match params"]),
+        ({"bounds": ({"W": 0}, None)}, ValueError, ["bounds[0]", "'W'", "Did you mean 'w'?"]),
+        ({"l1": {"other": 1}}, ValueError, ["l1", "'other'", "['b', 'w']"]),
+        ({"fixed": {"b": 2.0}}, TypeError, ["fixed['b']", "True", "keeps the value"]),
+        ({"fixed": ["b"]}, TypeError, ["fixed[0]", "fixed={'b': True}"]),
+        ({"fixed": {"w": [True, False]}}, ValueError, ["fixed['w']", "(2,)", "(3,)"]),
         ({"bounds": (None, {"w": np.ones(2), "b": 1})}, ValueError, ["bounds[1]['w']", "(2,)", "(3,)"]),
         ({"bounds": (None, {"w": 1, "b": [1, 2]})}, ValueError, ["bounds[1]['b']", "(2,)", "()"]),
         ({"bounds": ({"w": [0, 2, 0], "b": 0}, 1)}, ValueError, ["bounds", "lower", "params['w']", "index [1]"]),
@@ -109,7 +114,6 @@ def test_the_message_names_a_cause_that_the_status_does_not_show():
             state = tell(state, value, {"x": slope, "counts": None})
         return state.result().message
 
-    assert "not optimised: params['counts']" in told(1.0, 1.0)
     assert "sqrt" in told(1.0, np.nan) and "sqrt" not in told(np.nan, np.nan)
     assert "not moved" in told(1.0, 0.0) and "not moved" not in told(1.0, 1.0)
     assert "positive definite" in told(1.0, 1.0, precondition=lambda v: jax.tree.map(jnp.negative, v))

@@ -40,7 +40,7 @@ def test_nested_containers_and_leaves_that_are_only_carried():
         errors = [p["line"].slope - 3, p["line"].offset + 1, matrix - 4, vector[p["carried"]["index"]] - np.arange(2)]
         return sum(jnp.sum(error ** p["carried"]["power"]) for error in errors)
 
-    result = run(fun, start)
+    result = run(fun, start, fixed={"carried": {"power": True}})
     found = result.params
     assert result.converged, result.message
     assert jax.tree.structure(found) == jax.tree.structure(start)
@@ -76,16 +76,17 @@ def test_a_list_of_python_numbers_eagerly_and_under_jit():
     [
         (lambda: (0, 0), [True, True]),
         (lambda: (0.5, 3), [True, True]),
-        (lambda: (np.ones(2).max(), 3), [True, True]),
-        (lambda: (0.5, np.arange(3).max()), [True, True]),
+        (lambda: (np.ones(2).max(), 3), [True, False]),
+        (lambda: (0.5, np.arange(3).max()), [True, False]),
         (lambda: (0.5, np.array([3])), [True, False]),
         (lambda: (np.ones(1), 3), [True, False]),
-        (lambda: (jnp.array(0.5), 3), [True, False]),
+        (lambda: (jnp.array(0.5), 3), [True, True]),
         (lambda: (0.5, True), [True, False]),
     ],
 )
 def test_which_integers_are_unknowns(make, expected):
     assert optimised(make()) == expected
+    jax.eval_shape(lambda params: chex.assert_equal(optimised(params), expected), make())
 
 
 def test_each_leaf_keeps_its_dtype():
@@ -130,7 +131,7 @@ def test_complex_least_squares():
 
 def test_large_and_small_leaves_come_back_where_they_were():
     rng = np.random.default_rng(0)
-    start = {"large": rng.normal(size=(300, 300)), "small": [rng.normal(size=i % 3 + 1) for i in range(20)]}
+    start = {"large": rng.normal(size=(300, 300)), "small": [rng.normal(size=i % 3 + 1) for i in range(70)]}
     state = init(start, memory=1)
     chex.assert_trees_all_equal(ask(state), start)
     grad = jax.tree.map(np.cos, start)

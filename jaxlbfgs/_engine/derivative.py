@@ -81,7 +81,8 @@ def differentiable(solve: Callable[[Program, State], Result], objective: Program
     outputs = Outputs(end.x, result._params, result.value, list(aux), list(others))
     outputs = _attach(objective.code, Inputs(objective.data, state.problem.box, state.x), end, outputs)
     grad, rebuilt = replace_some(rest, has_no_rule, outputs.others)
-    problem = replace(end.problem, box=state.problem.box)  # A resumed solve depends on these bounds too.
+    given = state.problem  # A resumed solve depends on these too, and `params` holds the fixed leaves.
+    problem = replace(end.problem, box=given.box, carried=given.carried, given=given.given)
     rebuilt = replace(rebuilt, problem=problem, aux=replace_some(end.aux, is_inexact, outputs.aux))
     return replace(result, _params=outputs.params, _grad=grad, value=outputs.value, state=rebuilt)
 

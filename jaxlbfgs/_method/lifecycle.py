@@ -108,3 +108,9 @@ def from_carry(carry: Any, problem: Problem, bundled: bool) -> State:
 def map_model(function: Callable[[Any], Any], state: State) -> State:
     """`state`, with `function` applied to the pytree of its curvature model."""
     return replace(state, model=function(state.model))
+
+
+def with_counts(state: State, other: State) -> State:
+    """`state`, counting on from the iterations and evaluations of `other`."""
+    counts = {name: getattr(other.scalars, name) for name in ("iterations", "evaluations", "non_finite")}
+    return replace(state, scalars=state.scalars._replace(**counts))

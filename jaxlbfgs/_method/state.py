@@ -50,6 +50,7 @@ class Problem:
     limits: Limits
     extent: jax.Array  # the largest typical size, and at least 1
     first_iteration: jax.Array  # of this call, where its trace begins
+    given: dict[str, list[Any]] | None = None  # what `fixed` keeps of the options; the method never reads it
 
 
 class Scalars(NamedTuple):

@@ -18,7 +18,7 @@ from jaxlbfgs._method.state import State
 from jaxlbfgs._multistart.found import Found, Solves
 from jaxlbfgs._multistart.search import Outcome, Search, for_each_device, rank, result_of, run_search
 from jaxlbfgs._multistart.starts import read_point, read_starts, sample_starts
-from jaxlbfgs._problem.objective import cacheable, trace_objective
+from jaxlbfgs._problem.objective import cacheable, trace_objective, with_carried
 from jaxlbfgs._problem.options import UNLIMITED, Options, read_options, read_size
 from jaxlbfgs._problem.start import begin
 from jaxlbfgs._tracing.program import Program, call_compiled
@@ -81,7 +81,7 @@ def multistart(
     refine = None if refine is None else read_size("refine", refine, 1, MOST_STARTS)
     screen = 0 if screen is None else read_size("screen", screen, 0, UNLIMITED)
 
-    layout, points = read_starts(starts) if samples is None else read_point(starts)
+    layout, points = (read_starts if samples is None else read_point)(starts, options.get("fixed"))
     request = read_options(layout, None, **options)
     given = _first_state(request, points)
     if samples is not None:
@@ -103,7 +103,8 @@ def multistart(
     result = call_compiled(result_of, fixed, search, best)
     if is_traced(inputs := (objective, request, points)):
         winner = call_compiled(_state_at, fixed, replace(search, request=request, starts=points), best.start)
-        result, solves = differentiable(lambda *_: result, objective, winner), _no_derivative(inputs, solves)
+        result = differentiable(lambda *_: result, with_carried(objective, winner.problem.carried), winner)
+        solves = _no_derivative(inputs, solves)
     return Found(result, solves, layout, *points)
 
 

@@ -27,6 +27,7 @@ from jaxlbfgs._method.status import Status, is_converged
 from jaxlbfgs._multistart.devices import choose_mesh, retraced
 from jaxlbfgs._multistart.found import Solves
 from jaxlbfgs._multistart.starts import Starts
+from jaxlbfgs._problem.objective import with_carried
 from jaxlbfgs._problem.options import UNLIMITED, Request
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._problem.start import begin, beside, with_aux
@@ -149,14 +150,16 @@ def _work(objective: Program, search: Search) -> tuple[Work, jax.Array]:
     first = jnp.int32(0) if search.mesh is None else lax.axis_index(search.mesh.axis_names) * search.share
 
     def fetch(index: jax.Array) -> Task:
-        return Task(objective, search.state(objective, index), jnp.int32(UNLIMITED), jnp.int32(UNLIMITED))
+        state = search.state(objective, index)
+        return Task(with_carried(objective, state.problem.carried), state, jnp.int32(UNLIMITED), jnp.int32(UNLIMITED))
 
     def keep(kept: Outcome, index: jax.Array, states: State) -> Outcome:
         solves = work.each(lambda state: Solves.of(state, objective.output_shapes().value.dtype))(states)
         best = _better(kept.best, Best(index, with_problem(states, None)))
         return Outcome(best, write_rows(kept.solves, index - first, solves))
 
-    chosen = plan(jax.eval_shape(fetch, first), search.share, [False] * len(objective.data), search.on_cpu)
+    own = [False] * (len(objective.data) - len(search.starts.carried)) + [True] * len(search.starts.carried)
+    chosen = plan(jax.eval_shape(fetch, first), search.share, own, search.on_cpu)
     # `lanes_last` does not keep track of what varies inside the user's own `shard_map`.
     chosen = chosen._replace(lanes_last=False) if varying((objective, search)) else chosen
     work = Work(Plan(1) if search.one_by_one else chosen, fetch, keep)

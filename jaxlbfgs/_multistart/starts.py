@@ -28,7 +28,7 @@ class Starts(NamedTuple):
         return len(self.leaves[0])
 
 
-def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
+def read_starts(starts: PyTree, fixed: PyTree) -> tuple[Layout, Starts]:
     """The layout of one start, and the arrays of all."""
     if isinstance(starts, Result | State):
         raise TypeError(f"starts is a {type(starts).__name__}. Pass its params, with a leading axis of starts.")
@@ -58,16 +58,16 @@ def read_starts(starts: PyTree) -> tuple[Layout, Starts]:
                 )
     if first is None or not len(flat[first]):
         raise ValueError("starts holds no start. It must be like params, with a leading axis on every array.")
-    layout, _, _ = split_params(jax.tree.unflatten(tree, map(_example, flat)), apart=varying(flat))
+    layout, _, _ = split_params(jax.tree.unflatten(tree, map(_example, flat)), apart=varying(flat), fixed=fixed)
     leaves = [flat[leaf.position].astype(leaf.dtype) for leaf in layout.leaves]  # which copies a NumPy array
     return layout, Starts(leaves, [snapshot(flat[position]) for position in layout.carried])
 
 
-def read_point(point: PyTree) -> tuple[Layout, Starts]:
+def read_point(point: PyTree, fixed: PyTree) -> tuple[Layout, Starts]:
     """The same for a single point, read as `run` reads it."""
     if isinstance(point, Result | State):
         raise TypeError(f"starts is a {type(point).__name__}. With samples, pass one point, such as its params.")
-    layout, leaves, carried = split_params(point)
+    layout, leaves, carried = split_params(point, fixed=fixed)
     return layout, jax.tree.map(lambda array: array[None], Starts(leaves, carried))
 
 

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlbfgs._method.state import Aux, State
+from jaxlbfgs._problem import fixed
 from jaxlbfgs._problem.integers import check_closed_over_integers, check_integer_args
+from jaxlbfgs._problem.left_out import check_objective
 from jaxlbfgs._problem.shard_map import check_axes, check_differentiable
-from jaxlbfgs._tracing.program import Program, split, trace, trace_final
+from jaxlbfgs._tracing.program import Program, is_argument_data, split, trace, trace_final
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
 from jaxlbfgs._vectors.leaves import is_foreign_array, is_traced, like_params
 from jaxlbfgs._vectors.record import record, static
@@ -64,21 +66,27 @@ class _OnVector:
     has_aux: bool
     gradient: str
 
-    def __call__(self, x: Vector, carried: list[Any], args: tuple[Any, ...]) -> Evaluation | Undifferentiated:
-        fun, layout, has_aux, gradient = self.fun, self.layout, self.has_aux, self.gradient
-        output = _call(fun, layout.merge(layout.unpack(x), carried), args)
-        if gradient == "given":
-            expected = "((value, aux), grad)" if has_aux else "(value, grad)"
+    def __call__(self, x: Vector, args: tuple[Any, ...], l1: list[Any], carried: list[Any]) -> Any:
+        layout = self.layout
+        value, grad, aux = self.outputs(layout.merge(layout.unpack(x), carried), args)
+        check_axes(value, x, "The value of fun")
+        value = fixed.with_penalty(value, layout, l1, carried)
+        if self.gradient == "given":
+            return Evaluation(value, layout.pack_gradient(like_params("grad", grad, layout)), Aux(*split(aux)))
+        return Undifferentiated(value, Aux(*split(aux)), self.gradient)
+
+    def outputs(self, params: PyTree, args: tuple[Any, ...]) -> tuple[jax.Array, PyTree, PyTree]:
+        """The value, any given gradient, and the auxiliary output."""
+        output, grad = _call(self.fun, params, args), None
+        if self.gradient == "given":
+            expected = "((value, aux), grad)" if self.has_aux else "(value, grad)"
             output, grad = _pair(output, expected, 'gradient="given"')
-        value, aux = _pair(output, "(value, aux)", "has_aux=True") if has_aux else (output, None)
+        value, aux = _pair(output, "(value, aux)", "has_aux=True") if self.has_aux else (output, None)
         hint = ' For (value, aux) pass has_aux=True; for (value, grad) pass gradient="given".'
         value = jnp.asarray(check_value(value, "The value of fun", hint)).reshape(())
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"The value of fun must be floating-point, but has dtype {value.dtype}.")
-        check_axes(value, x, "The value of fun")
-        if gradient == "given":
-            return Evaluation(value, layout.pack_gradient(like_params("grad", grad, layout)), Aux(*split(aux)))
-        return Undifferentiated(value, Aux(*split(aux)), gradient)
+        return value, grad, aux
 
 
 def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: bool, gradient: str) -> Program:
@@ -90,17 +98,28 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
     if has_aux not in (True, False):
         raise TypeError(f"has_aux must be True or False, not {has_aux!r}.")
     check_integer_args(args)
-    layout = state.problem.layout
+    problem, layout, args = state.problem, state.problem.layout, args if isinstance(args, tuple) else (args,)
 
     # Copies, because the state may be donated to a call that also reads the program's data.
-    carried = [a if is_traced(a) else jax.device_put(a, may_alias=False) for a in state.problem.carried]
-    inputs = carried, args if isinstance(args, tuple) else (args,)
+    own = fixed.l1_weights(problem), problem.carried
+    inputs = args, *jax.tree.map(lambda a: a if is_traced(a) else jax.device_put(a, may_alias=False), own)
     owner = fun if type(fun) is _JITTED else None
     on_vector = _OnVector(weakref.proxy(fun) if owner else fun, layout, has_aux, gradient)
     objective = trace(on_vector, state.x, inputs, owner=owner)
     check_closed_over_integers(objective, lambda: trace(on_vector, state.x, inputs, owner=owner))
     check_differentiable(objective.code.jaxpr, gradient, layout)
+    check_objective(lambda params: on_vector.outputs(params, jax.tree.map(_staged, args))[0], problem, state.x)
     return objective
+
+
+def _staged(leaf: Any) -> Any:
+    """A NumPy array could not be indexed by a tracer."""
+    return jnp.asarray(leaf) if is_argument_data(leaf) else leaf
+
+
+def with_carried(objective: Program, carried: list[Any]) -> Program:
+    """`objective`, for other values of the arrays in params that are not optimised. They come last in its data."""
+    return dataclasses.replace(objective, data=(*objective.data[: len(objective.data) - len(carried)], *carried))
 
 
 def _note_non_arrays(error: Exception, args: tuple[Any, ...]) -> None:
@@ -116,7 +135,8 @@ def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any
         _note_non_arrays(error, args)
         error.add_note(
             "jaxlbfgs traces fun as jax.jit does: params, and the arrays and floats in args, are abstract. "
-            "Write fun with jax.numpy, or drive a function that JAX cannot trace with init, ask and tell."
+            "Write fun with jax.numpy, or drive a function that JAX cannot trace with init, ask and tell. "
+            "If fun needs a leaf of params as a Python integer, give True for it in fixed=."
         )
         raise
     except (TypeError, AttributeError) as error:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlbfgs._method.state import Problem
 from jaxlbfgs._method.stopping import Limits
+from jaxlbfgs._problem.fixed import Given, read_given
 from jaxlbfgs._tracing.program import Program, trace_final
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
 from jaxlbfgs._vectors.leaves import for_each_leaf, is_traced, like_params, spread
@@ -30,6 +31,7 @@ class Options(TypedDict, total=False):
 
     bounds: tuple[PyTree, PyTree] | None
     l1: PyTree
+    fixed: PyTree
     method: str | None
     memory: int | None
     line_search: str | None
@@ -58,6 +60,7 @@ class Request:
     scale: list[Any] | None
     precondition: Program | None
     limits: Limits
+    given: Given | None
 
 
 def default_memory(size: int) -> int:
@@ -87,6 +90,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
         scale=None if scale is None else _scale(scale, layout),
         precondition=None if precondition is None else _precondition(precondition, layout),
         limits=_limits(options, layout, resumed.limits if resumed else None),
+        given=read_given(layout, options),
     )
 
 

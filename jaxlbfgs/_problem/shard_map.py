@@ -32,11 +32,11 @@ def is_shared(state: State, data: PyTree) -> bool:
     return bool(manual_axes() and varying((state.x, data)) - varying(access.summary(state).status))
 
 
-def value_axes(fun: Callable[..., Any], params: PyTree, args: Any) -> Axes | None:
+def value_axes(fun: Callable[..., Any], params: PyTree, args: Any, fixed: PyTree) -> Axes | None:
     """The axes along which `fun` varies, at the cost of one more trace. None where no new solve needs them."""
     if not manual_axes() or not callable(fun) or isinstance(params, State | Result):
         return None
-    layout, leaves, carried = split_params(params)
+    layout, leaves, carried = split_params(params, fixed=fixed)
     args, found = args if isinstance(args, tuple) else (args,), []
 
     def probe() -> None:

@@ -14,6 +14,7 @@ from jaxlbfgs._method import access, lifecycle
 from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.state import Aux, Problem, State, Trace
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._problem import fixed
 from jaxlbfgs._problem.options import UNLIMITED, Options, Request, read_options
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._problem.shard_map import roles_of_axes
@@ -35,9 +36,29 @@ def start(params: PyTree, value_axes: Axes | None = None, /, **options: Unpack[O
         raise TypeError("params is a Result. Pass result.state to resume, or result.params to start afresh.")
     if isinstance(params, State):
         require_single(params, "params")
+        params, options = _refixed(params, options)
         return _resume(read_options(params.problem.layout, params.problem, **options), params)
-    layout, leaves, carried = split_params(params, *roles_of_axes(params, options, value_axes))
+    layout, leaves, carried = split_params(
+        params, *roles_of_axes(params, options, value_axes), fixed=options.get("fixed")
+    )
     return begin(read_options(layout, None, **options), leaves, carried)
+
+
+def _refixed(state: State, options: Any) -> tuple[State, Any]:
+    """Where `fixed` is in use, a new box is built from all the options. If other leaves are fixed, so is the state."""
+    old, options = state.problem, {name: value for name, value in options.items() if value is not None}
+    if fixed.PER_LEAF.isdisjoint(options) or (old.given is None and "fixed" not in options):
+        return state, options
+    options = fixed.kept_options(old) | options
+    axes = old.layout.across, varying(access.summary(state).status)
+    layout, leaves, carried = split_params(state.result().params, *axes, fixed=options["fixed"])
+    if layout.fixed == old.layout.fixed:
+        return state, options
+    if old.precondition is not None and "precondition" not in options:
+        raise ValueError("fixed changes which leaves are optimised, so give precondition again, for those leaves.")
+    new = begin(read_options(layout, None, **options), leaves, carried)
+    problem = replace(new.problem, line_search=old.line_search, limits=old.limits)
+    return lifecycle.with_counts(lifecycle.with_problem(new, problem), state), options
 
 
 def require_single(state: State, name: str) -> None:
@@ -78,8 +99,8 @@ def beside(objective: Program, state: State) -> State:
 @jax.jit
 def begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
     layout = request.layout
-    box = _box(request, Box())
-    x = box.clip(layout.pack(leaves))
+    box = _box(request, Box(), x := layout.pack(leaves))
+    x = box.clip(x)
     typical = abs(x) if request.scale is None else _blocks(request.scale, layout)
     problem = Problem(
         layout=layout,
@@ -94,6 +115,7 @@ def begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         limits=request.limits,
         extent=jnp.maximum(typical.max_abs(), 1),
         first_iteration=jnp.int32(0),
+        given=request.given,
     )
     return lifecycle.first_state(problem, x, _first_status(request, problem), NO_AUX, _trace(request.trace))
 
@@ -102,7 +124,7 @@ def begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
 def _resume(request: Request, state: State) -> State:
     """The objective may have changed, so x is evaluated again. If nothing has, the solve goes on bit for bit."""
     problem, now = state.problem, access.summary(state)
-    box = _box(request, problem.box)
+    box = _box(request, problem.box if request.given is None else Box(), state.x)
     same_box = jnp.bool_([part is None for part in box] == [part is None for part in problem.box])
     for new, old in zip(jax.tree.leaves(box), jax.tree.leaves(problem.box), strict=False):
         same_box &= new.shape == old.shape and (new == old).all()
@@ -123,6 +145,7 @@ def _resume(request: Request, state: State) -> State:
         precondition=request.precondition or problem.precondition,
         limits=limits,
         first_iteration=now.iterations,
+        given=problem.given if request.given is None else request.given,
     )
     same_box, status = everywhere(same_box, state.x.across), _first_status(request, problem)
     return lifecycle.resumed_state(state, problem, status, same_box, _trace(request.trace))
@@ -165,7 +188,12 @@ def _bound(value: jax.Array, dtype: np.dtype, inward: float) -> jax.Array:
     return near + jnp.where(outside, jnp.nextafter(still, jnp.asarray(inward * np.inf, dtype)) - still, 0)
 
 
-def _box(request: Request, box: Box) -> Box:
+def _box(request: Request, box: Box, x: Vector) -> Box:
+    box, mask = _given_box(request, box), (request.given or {}).get("mask")
+    return box if mask is None else fixed.hold(box, _blocks(mask, request.layout), x)
+
+
+def _given_box(request: Request, box: Box) -> Box:
     """`box`, with the parts that `request` gives replaced."""
     layout = request.layout
     if request.l1 is not None:

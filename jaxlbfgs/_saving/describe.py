@@ -1,7 +1,6 @@
 """Describe the user's pytrees in JSON, and build them again. `docs/saving.md` lists the forms."""
 
 import dataclasses
-import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxlbfgs._saving import placement
 from jaxlbfgs._vectors.layout import PyTree
+from jaxlbfgs._vectors.nodes import open_node
 
 Node = dict[str, Any]
 
@@ -31,13 +31,6 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (bool, int, float, str)
 
 
-def _open(tree: PyTree) -> tuple[list[Any], list[Any], Any]:
-    """The keys, the children and the structure of one level."""
-    visits = itertools.count()
-    keyed, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda _: next(visits) > 0)
-    return [path for path, _ in keyed], [child for _, child in keyed], structure
-
-
 def _is_leaf(tree: PyTree) -> bool:
     return jax.tree_util.all_leaves([tree])
 
@@ -51,7 +44,7 @@ def describe(tree: PyTree) -> Node:
         return {"kind": "array", "shape": list(tree.shape), "dtype": tree.dtype, "entry": tree.entry, "spec": spec}
     if _is_leaf(tree):
         return {"kind": "object", "type": type(tree).__name__}
-    paths, children, _ = _open(tree)
+    paths, children, _ = open_node(tree)
     node: Node = {"kind": "custom", "type": type(tree).__name__, "children": list(map(describe, children))}
     node["keys"] = [jax.tree_util.keystr(path, simple=True) for path in paths]
     if type(tree) in (list, tuple):
@@ -95,7 +88,7 @@ def rebuild_like(node: Node, like: PyTree, path: str, batch: tuple[int, ...]) ->
         return dataclasses.replace(rebuild(node, None), sharding=sharding)
     if "children" not in node:
         return rebuild(node, None)
-    paths, children, structure = _open(like)
+    paths, children, structure = open_node(like)
     parts = zip(node["children"], children, paths, strict=True)
     return structure.unflatten([rebuild_like(n, c, path + jax.tree_util.keystr(p), batch) for n, c, p in parts])
 
@@ -115,7 +108,7 @@ def _mismatches(node: Node, like: PyTree, batch: tuple[int, ...]) -> Iterator[st
     if node["kind"] == "array" and np.shape(like) not in (tuple(node["shape"]), (*batch, *node["shape"])):
         yield f"has shape {np.shape(like)}, but the file has {tuple(node['shape'])}"
     if "children" in node:
-        keys = [jax.tree_util.keystr(path, simple=True) for path in _open(like)[0]]
+        keys = [jax.tree_util.keystr(path, simple=True) for path in open_node(like)[0]]
         saved_keys = [str(key) for key in node.get("keys", range(len(node["children"])))]
         if keys != saved_keys:
             yield f"has the children {keys}, but the file has {saved_keys}"

@@ -19,7 +19,8 @@ from jaxlbfgs._saving import entries, placement
 from jaxlbfgs._saving.describe import Slot, describe, rebuild, rebuild_like
 from jaxlbfgs._saving.entries import Arrays, Header, Reader
 from jaxlbfgs._tracing.program import join, split
-from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree
+from jaxlbfgs._vectors.layout import Leaf, PyTree
+from jaxlbfgs._vectors.leaves import as_option
 from jaxlbfgs._vectors.record import record
 from jaxlbfgs._vectors.sharding import mesh_of, onto_mesh
 from jaxlbfgs._vectors.vector import Vector
@@ -71,8 +72,8 @@ class LostPreconditioner:
         )
 
 
-def _with_users_parts(state: State, carried: list[Any], aux: Aux, precondition: Any) -> State:
-    problem = dataclasses.replace(state.problem, carried=carried, precondition=precondition)
+def _with_users_parts(state: State, carried: list[Any], aux: Aux, precondition: Any, given: Any) -> State:
+    problem = dataclasses.replace(state.problem, carried=carried, precondition=precondition, given=given)
     return dataclasses.replace(state, problem=problem, aux=aux)
 
 
@@ -84,7 +85,7 @@ def _own_parts(state: State) -> tuple[dict[str, Any], Any]:
         path = jax.tree_util.keystr(keys, simple=True, separator="/")
         return path if path.startswith(PROMISED_WHOLE) else names.get(path, PRIVATE + path)
 
-    bare = _with_users_parts(state, [], NO_AUX, None)
+    bare = _with_users_parts(state, [], NO_AUX, None, None)
     keyed, structure = jax.tree.flatten_with_path(bare, is_leaf=lambda node: isinstance(node, Vector))
     return {name(keys): part for keys, part in keyed}, structure
 
@@ -147,6 +148,9 @@ def encode(state: State) -> tuple[Header, Arrays]:
     leaves = [optimised(leaf, owners[i]) for i, leaf in enumerate(layout.leaves)]
     header["params"] = describe(layout.merge(leaves, slots("carried", problem.carried)))
     header["aux"] = describe(join(state.aux.skeleton, slots("aux", state.aux.data)))
+    if problem.given is not None:
+        given = {name: slots(f"given/{name}", values) for name, values in problem.given.items()}
+        header["fixed"] = {"leaves": list(layout.fixed), "given": describe(given)}
     header["x64"] = state.scalars.value.dtype == np.float64
     return header, arrays
 
@@ -164,6 +168,8 @@ def decode(header: Header, read: Reader, like: PyTree, aux_like: PyTree) -> Stat
     (skeleton, aux_slots), slots = split(aux, _is_slot), split(params, _is_slot)[1]
     optimised, carried = [s for s in slots if s.entry is None], [s for s in slots if s.entry is not None]
 
+    given = rebuild(header["fixed"]["given"], mesh) if "fixed" in header else None
+
     template = _template(header, params)
     layout, (parts, structure) = template.problem.layout, _own_parts(template)
     is_own = header["private"] == _stamp(parts)
@@ -176,7 +182,7 @@ def decode(header: Header, read: Reader, like: PyTree, aux_like: PyTree) -> Stat
 
     shardings: dict[Any, Any] = {
         slot.entry: placement.behind(slot.sharding, len(batch))
-        for slot in (*carried, *aux_slots)
+        for slot in (*carried, *aux_slots, *jax.tree.leaves(given))
         if math.prod((*batch, *slot.shape))
     }
     for name, part in wanted.items():
@@ -210,7 +216,8 @@ def decode(header: Header, read: Reader, like: PyTree, aux_like: PyTree) -> Stat
         found |= _fresh_private_parts(header, template, found["x"], found.get("scale"))
     state = structure.unflatten(found[name] for name in parts)
     precondition = LostPreconditioner() if header["preconditioned"] else None
-    state = _with_users_parts(state, stored(carried), Aux(skeleton, stored(aux_slots)), precondition)
+    given = given and {name: stored(slots) for name, slots in given.items()}
+    state = _with_users_parts(state, stored(carried), Aux(skeleton, stored(aux_slots)), precondition, given)
     state = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), state)
     return onto_mesh(state, jax.tree.leaves(state))
 
@@ -223,6 +230,9 @@ def _first_state(header: Header, params: PyTree, **given: Any) -> State:
     """A state with the saved options. Those that are not `given` have stand-in values."""
     options: Any = {name.split("/")[-1]: value for _, name, value in OPTIONS if name in header["options"]} | given
     options["bounds"] = options.pop("lower", None), options.pop("upper", None)
+    if "fixed" in header:  # Single entries are held by the saved bounds.
+        tree, whole = jax.tree.structure(params), set(header["fixed"]["leaves"])
+        options["fixed"] = tree.unflatten([position in whole for position in range(tree.num_leaves)])
     return start(params, **options, **{name: header[name] for name in ("method", "memory", "line_search", "trace")})
 
 
@@ -230,7 +240,8 @@ def _template(header: Header, params: PyTree) -> State:
     """The shapes of the saved state, for `params` with a `Slot` in place of each array."""
 
     def abstract(slot: Slot) -> jax.ShapeDtypeStruct:
-        if slot.entry is not None:  # Only the place of a carried array matters, and a boolean one is always carried.
+        is_fixed_float = "fixed" in header and slot.dtype.startswith(("float", "bfloat", "complex"))
+        if slot.entry is not None and not is_fixed_float:  # Only its place matters, and a boolean is always carried.
             return jax.ShapeDtypeStruct(slot.shape, bool)
         return jax.ShapeDtypeStruct(slot.shape, jnp.dtype(slot.dtype), sharding=slot.sharding)
 
@@ -244,16 +255,9 @@ def _fresh_private_parts(header: Header, template: State, x: Vector, scale: Vect
 
     def fresh(x: Vector, scale: Vector | None) -> dict[str, Any]:
         params = layout.merge(layout.unpack(x), [np.False_] * len(layout.carried))
-        state = _first_state(header, params, scale=None if scale is None else _as_option(scale, layout))
+        state = _first_state(header, params, scale=None if scale is None else as_option(scale, layout))
         return _private(_own_parts(state)[0])
 
     for _ in header["batch"]:
         fresh = jax.vmap(fresh)
     return jax.jit(fresh)(x, scale)
-
-
-def _as_option(vector: Vector, layout: Layout) -> PyTree:
-    if all(block.ndim == 0 for block in vector.blocks) and not layout.on_mesh:
-        return vector.blocks[0]
-    full = jax.tree.map(lambda block, like: jnp.broadcast_to(block, like.shape), vector, layout.shapes)
-    return layout.merge([leaf.real for leaf in layout.unpack(full)])

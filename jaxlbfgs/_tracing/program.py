@@ -67,8 +67,7 @@ class Code:
 
 def contents(array: Any) -> Any:
     """A constant's value as a key: its bytes or their digest, or a unique object if they cannot be read."""
-    is_concrete = (is_array(array) or np.isscalar(array)) and not isinstance(array, jax.core.Tracer)
-    if not (is_concrete and getattr(array, "is_fully_addressable", True)):
+    if not ((is_array(array) or np.isscalar(array)) and getattr(array, "is_fully_addressable", True)):
         return object()
     if is_key(array):
         with jax.ensure_compile_time_eval():
@@ -108,7 +107,7 @@ def join(skeleton: Any, data: list[Any]) -> PyTree:
     return nodes.unflatten([next(remaining) if slot is None else slot.value for slot in slots])
 
 
-def _is_argument_data(leaf: Any) -> bool:
+def is_argument_data(leaf: Any) -> bool:
     """Integers, booleans and strings stay Python values, so that they can set shapes and choose branches."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"
@@ -138,7 +137,7 @@ def trace(function: Callable[..., PyTree], like: Vector, args: PyTree = (), *, o
 
     While an `owner` lives, JAX may recall the trace of an equal function, which must hold that owner only weakly.
     """
-    skeleton, data = split(args, _is_argument_data)
+    skeleton, data = split(args, is_argument_data)
     flat = _flat if owner is None else _recalled.setdefault(owner, functools.lru_cache(MOST_COMPILED)(_flat))
     closed, outputs = flat(function, skeleton)(data, like)
     jaxpr, constants = hoist(closed)

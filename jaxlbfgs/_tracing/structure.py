@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental.hijax import HiPrim
 from jax.extend.core import Jaxpr, Literal
@@ -60,7 +61,8 @@ class _Reader:
         self.open_functions: list[Any] = []
 
     def read(self, jaxpr: Jaxpr) -> Structure:
-        self.found.arrays += jaxpr.consts
+        # Equinox leaves dead tracers in the jaxprs that it has closure-converted, and passes their values as operands.
+        self.found.arrays += (array for array in jaxpr.consts if not isinstance(array, jax.core.Tracer))
         parts: list[Hashable] = [len(jaxpr.consts), self._define([*jaxpr.constvars, *jaxpr.invars])]
         for equation in jaxpr.eqns:
             name, params = equation.primitive.name, equation.params

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ PyTree = Any
 
 LARGE_LEAF = 2**16  # From here on, copying a leaf costs more than the extra kernels of a block of its own.
 MOST_LARGE_BLOCKS = 4  # Compile time grows with the number of blocks.
+# XLA's time and memory to compile a kernel grow with the square of its operands, so more leaves are joined in stages.
+MOST_JOINED = 64
 
 
 class Static:
@@ -62,6 +64,24 @@ def is_key(leaf: Any) -> bool:
 
 def real_dtype(dtype: Any) -> np.dtype:
     return jnp.finfo(dtype).dtype
+
+
+def _join(parts: Sequence[jax.Array]) -> jax.Array:
+    if len(parts) > MOST_JOINED:
+        return _join([lax.optimization_barrier(_join(group)) for group in _groups(parts)])
+    return parts[0] if len(parts) == 1 else jnp.concatenate(parts)
+
+
+def _cut(whole: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
+    """The reverse of `_join`. It has the same stages, since its transpose joins the gradient."""
+    if len(sizes) > MOST_JOINED:
+        groups = zip(_cut(whole, list(map(sum, _groups(sizes)))), _groups(sizes), strict=True)
+        return [part for piece, group in groups for part in _cut(lax.optimization_barrier(piece), group)]
+    return [whole] if len(sizes) == 1 else lax.split(whole, sizes)
+
+
+def _groups[T](items: Sequence[T]) -> Iterator[tuple[T, ...]]:
+    return itertools.batched(items, MOST_JOINED, strict=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +130,15 @@ class Layout:
     constants: tuple[tuple[int, Static], ...]  # leaves that are not arrays, with their positions
     carried: tuple[int, ...]  # positions of the arrays that are not optimised
     across: Axes = NO_AXES  # the axes of `shard_map` along which one solve is split
+    fixed: tuple[int, ...] = ()  # positions of the leaves that the user has fixed as a whole
+    fixed_leaves: tuple[Leaf, ...] = ()  # those of them that would be optimised otherwise
+
+    @functools.cached_property
+    def unfixed(self) -> Layout:
+        """The layout if no leaf were fixed."""
+        leaves = tuple(sorted(self.leaves + self.fixed_leaves, key=lambda leaf: leaf.position))
+        carried = tuple(sorted(set(self.carried) - {leaf.position for leaf in self.fixed_leaves}))
+        return Layout(self.tree, leaves, self.constants, carried, self.across)
 
     @functools.cached_property
     def size(self) -> int:
@@ -160,15 +189,14 @@ class Layout:
         parts = [
             leaf.to_real(jnp.asarray(array)).astype(self.dtype) for leaf, array in zip(self.leaves, arrays, strict=True)
         ]
-        blocks = (parts[b[0]] if len(b) == 1 else jnp.concatenate([parts[i] for i in b]) for b in self.blocks)
+        blocks = (_join([parts[i] for i in block]) for block in self.blocks)
         return Vector(blocks, self.across)
 
     def unpack(self, vector: Vector) -> list[jax.Array]:
         """Blocks -> one array for each optimised leaf, in that leaf's dtype."""
         arrays = {}
         for block, whole in zip(self.blocks, vector.blocks, strict=True):
-            ends = list(itertools.accumulate(self.leaves[i].size for i in block))
-            parts = jnp.split(whole, ends[:-1]) if len(block) > 1 else [whole]
+            parts = _cut(whole, [self.leaves[i].size for i in block])
             arrays.update({i: self.leaves[i].from_real(part) for i, part in zip(block, parts, strict=True)})
         return [arrays[i] for i in range(len(self.leaves))]
 

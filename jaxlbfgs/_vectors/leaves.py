@@ -1,5 +1,6 @@
 """Read the user's trees: the parameters, and whatever must match them (bounds, weights, gradients)."""
 
+import difflib
 import functools
 import math
 import numbers
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree, Static, is_array, snapshot
+from jaxlbfgs._vectors.nodes import declared_integers, name_of, open_node
 from jaxlbfgs._vectors.sharding import NO_AXES, Axes, split_sharding, varying
+from jaxlbfgs._vectors.vector import Vector
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -30,7 +33,7 @@ def is_foreign_array(leaf: Any) -> bool:
     return hasattr(leaf, "__array__") and not is_array(leaf)
 
 
-def _kind(leaf: Any) -> str:
+def kind_of(leaf: Any) -> str:
     """One of "float" (complex too), "integer" and "other"."""
     if is_array(leaf):
         return _kind_of_dtype(leaf.dtype) if leaf.size else "other"
@@ -46,11 +49,9 @@ def _kind_of_dtype(dtype: Any) -> str:
     return "integer" if jnp.issubdtype(dtype, jnp.integer) else "other"
 
 
-def _firmness(leaf: Any) -> int:
-    """0 for a Python or NumPy scalar, 1 for what `jit` makes of one, and 2 for any other array."""
-    if not is_array(leaf) or isinstance(leaf, np.generic):
-        return 0
-    return 1 if leaf.ndim == 0 and getattr(leaf, "weak_type", False) else 2
+def _is_weak_scalar(leaf: Any) -> bool:
+    """A Python number, or what `jit` makes of one."""
+    return not is_array(leaf) or (leaf.ndim == 0 and getattr(leaf, "weak_type", False))
 
 
 def _foreign_numbers(leaf: Any) -> str | None:
@@ -61,50 +62,79 @@ def _foreign_numbers(leaf: Any) -> str | None:
     return f"a {type(leaf).__name__}" if is_number or is_foreign_array(leaf) else None
 
 
-def split_params(params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES) -> tuple[Layout, list[Any], list[Any]]:
+def _whole_fixed(fixed: PyTree, tree: Any, flat: list[Any]) -> set[int]:
+    """The positions for which `fixed` has a plain True. An array, or a traced boolean, is a mask."""
+    if fixed is None:
+        return set()
+    for path, flag in jax.tree.leaves_with_path(fixed):
+        if not (isinstance(flag, bool) or (hasattr(flag, "dtype") and flag.dtype == bool)):
+            raise TypeError(
+                f"fixed{jax.tree_util.keystr(path)} must be True, False or an array of them, not {reprlib.repr(flag)}. "
+                "Write it like params, as in fixed={'b': True}. A fixed unknown keeps the value that it has in params."
+            )
+    flags = parts_at("fixed", fixed, tree, dict(enumerate(flat)))
+    return {position for position, flag in flags.items() if flag is True or flag is np.True_}
+
+
+def _promoted(tree: Any, flat: list[Any], kinds: list[str], fixed: set[int]) -> set[int]:
+    """The integers that are starts: all where there is no float, as in `jnp.array([0, 0])`, or the 1 in `[-1.2, 1]`."""
+    floats = [leaf for leaf, kind in zip(flat, kinds, strict=True) if kind == "float"]
+    integers = {position for position, kind in enumerate(kinds) if kind == "integer"}
+    if not floats:
+        return integers - fixed or integers
+    if not integers or not all(map(_is_weak_scalar, floats)):
+        return set()
+    return {position for position in integers - fixed - declared_integers(tree) if _is_weak_scalar(flat[position])}
+
+
+def split_params(
+    params: PyTree, across: Axes = NO_AXES, apart: Axes = NO_AXES, *, fixed: PyTree = None
+) -> tuple[Layout, list[Any], list[Any]]:
     """Return the layout, the leaves to optimise, and the arrays that are only carried along.
 
-    Floating leaves are optimised. Beside floating arrays an integer is a count or an index, and is carried.
-    It is a start only where there is no such array: `jnp.array([0, 0])`, or the 1 in `[-1.2, 1]`.
+    Floating leaves are optimised, unless they are `fixed` as a whole.
     Inside `shard_map` one solve is split `across` some axes, and along those `apart` each device has its own.
     """
     flat, tree = jax.tree.flatten(params)
-    kinds = [_kind(leaf) for leaf in flat]
-    floats = {_firmness(leaf) for leaf, kind in zip(flat, kinds, strict=True) if kind == "float"}
-    leaves, active, constants, carried = [], [], [], {}
-    for position, (leaf, kind) in enumerate(zip(flat, kinds, strict=True)):
-        if kind == "integer" and (not floats or max(floats) <= _firmness(leaf) < 2):
-            leaf, kind = leaf.astype(float) if is_array(leaf) else float(leaf), "float"
-        if kind == "float":
+    kinds, held = list(map(kind_of, flat)), _whole_fixed(fixed, tree, flat)
+    unknowns = _promoted(tree, flat, kinds, held) | {position for position, kind in enumerate(kinds) if kind == "float"}
+    if unknowns <= held:  # A solve needs a vector, so these get equal bounds instead.
+        held -= unknowns
+    leaves, fixed_leaves, active, constants, carried = [], [], [], [], {}
+    for position, leaf in enumerate(flat):
+        if position in unknowns:
+            if kinds[position] == "integer":
+                leaf = leaf.astype(float) if is_array(leaf) else float(leaf)
             leaf = leaf if isinstance(leaf, jax.Array) else snapshot(np.asarray(leaf))
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            leaves.append(Leaf(position, leaf.shape, dtype, split_sharding(leaf, across), varying(leaf) | apart))
-            active.append(leaf)
+            found = Leaf(position, leaf.shape, dtype, split_sharding(leaf, across), varying(leaf) | apart)
+            if position in held:
+                fixed_leaves.append(found)
+                carried[position] = leaf.astype(dtype)
+            else:
+                leaves.append(found)
+                active.append(leaf)
         elif isinstance(leaf, jax.Array):
             carried[position] = leaf
-        elif found := _foreign_numbers(leaf):
+        elif position not in held and (foreign := _foreign_numbers(leaf)):
             path = Layout(tree, (), (), ()).path(position)
-            raise TypeError(f"params{path} is {found}; convert it with np.asarray(..., dtype=float).")
+            raise TypeError(f"params{path} is {foreign}; convert it with np.asarray(..., dtype=float).")
         elif is_array(leaf) and leaf.dtype.kind in "biufc":
             carried[position] = snapshot(leaf)
         else:
             constants.append((position, Static(leaf)))
     if not leaves:
-        found = ", ".join(sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in flat}))
+        seen = ", ".join(sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in flat}))
         raise ValueError(
-            f"params has nothing to optimise (its leaves: {found or 'none'}). "
+            f"params has nothing to optimise (its leaves: {seen or 'none'}). "
             "It needs a number or a non-empty array of numbers, in containers that are registered as pytrees, "
             "as a dataclass is by jax.tree_util.register_dataclass."
         )
-    return _layout(tree, tuple(leaves), tuple(constants), tuple(carried), across), active, list(carried.values())
+    parts = tuple(leaves), tuple(constants), tuple(carried), across, tuple(sorted(held)), tuple(fixed_leaves)
+    return _layout(tree, *parts), active, list(carried.values())
 
 
 _layout = functools.lru_cache(maxsize=64)(Layout)  # Equal layouts share their cached properties.
-
-
-def _children(node: PyTree) -> tuple[list[Any], Any]:
-    """Open one level of a tree."""
-    return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
 def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: str = "") -> Iterator[tuple[int, Any]]:
@@ -113,26 +143,44 @@ def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: st
     if isinstance(wanted, Leaf) or given is None or not leaves:
         yield from ((leaf.position, given) for leaf in leaves)
         return
-    targets, structure = _children(wanted)
+    keys, targets, structure = open_node(wanted)
     is_sequence = isinstance(wanted, list | tuple)
     if is_sequence and is_array(given) and given.ndim == 1 and not any(leaf.shape for leaf in leaves):
         given = list(given)  # An array for a list of scalars: an entry each.
-    parts, given_structure = _children(given)
+    _, parts, given_structure = open_node(given)
     if prefix and parts and jax.tree_util.treedef_is_leaf(given_structure):
         yield from ((leaf.position, given) for leaf in leaves)
         return
     interchangeable = is_sequence and type(given) in (list, tuple) and len(parts) == len(targets)
-    keyed = jax.tree_util.tree_leaves_with_path(wanted, is_leaf=lambda child: child is not wanted)
-    names = [getattr(key[0], "key", None) for key, _ in keyed]
-    if isinstance(wanted, Mapping) and type(given) is dict and given.keys() == set(names):
-        parts = [given[key] for key in names]  # A plain dict for a Flax state, or for an OrderedDict.
-    elif given_structure != structure and not interchangeable:
+    names = list(map(name_of, keys))
+    fits = given_structure == structure or interchangeable
+    if not fits and isinstance(given, Mapping) and (prefix or set(given) == set(names)):
+        _check_keys(name, path, given, names)
+        parts = [given.get(key) for key in names]  # A dict can stand for any container, such as a Flax state.
+    elif not fits:
         raise ValueError(
             f"{name}{path} does not match params{path}: found {given_structure}, expected {structure}. "
             f"Give it the structure of params{', with None where it does not apply' if prefix else ''}."
         )
-    for part, (key, target) in zip(parts, keyed, strict=True):
+    for part, key, target in zip(parts, keys, targets, strict=True):
         yield from _distribute(name, part, target, prefix, path + jax.tree_util.keystr(key))
+
+
+def _check_keys(name: str, path: str, given: Mapping[Any, Any], names: list[Any]) -> None:
+    known = set(names)
+    for key in (key for key in given if key not in known):
+        spelt = {str(other).lower(): other for other in names}
+        nearest = difflib.get_close_matches(str(key).lower(), spelt, n=1, cutoff=0.5)
+        hint = f"Did you mean {spelt[nearest[0]]!r}?" if nearest else f"Its keys are {reprlib.repr(names)}."
+        raise ValueError(f"{name}{path} has the key {key!r}, which params{path} lacks. {hint}")
+
+
+def parts_at(name: str, given: PyTree, tree: Any, leaves: Mapping[int, Any]) -> dict[int, Any]:
+    """The part of `given`, a prefix of `tree`, for each of these `leaves` by position. They need not be optimised."""
+    flat: list[Leaf | None] = [None] * tree.num_leaves
+    for position, leaf in leaves.items():
+        flat[position] = Leaf(position, leaf.shape if is_array(leaf) else (), np.dtype(bool), None)
+    return dict(_distribute(name, given, tree.unflatten(flat), prefix=True))
 
 
 def _as_numbers(value: Any, missing: float) -> Any:
@@ -208,3 +256,11 @@ def like_params(name: str, given: PyTree, layout: Layout) -> list[Any]:
         if np.iscomplexobj(value) and not leaf.is_complex:
             raise TypeError(f"{name}{layout.path(leaf.position)} is complex, but that leaf of params is real.")
     return values
+
+
+def as_option(vector: Vector, layout: Layout) -> PyTree:
+    """Bounds, weights or the like as a user could give them."""
+    if len(vector.blocks) == 1 and vector.blocks[0].ndim == 0 and not layout.on_mesh:
+        return vector.blocks[0]
+    full = jax.tree.map(lambda block, like: jnp.broadcast_to(block, like.shape), vector, layout.shapes)
+    return layout.merge([leaf.real for leaf in layout.unpack(full)])

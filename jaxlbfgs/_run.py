@@ -4,23 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from jaxlbfgs._engine.batches.batch import advance
 from jaxlbfgs._engine.derivative import differentiable
-from jaxlbfgs._engine.host.eager import solve_eagerly
-from jaxlbfgs._engine.host.monitor import UNWATCHED, Watching
-from jaxlbfgs._engine.host.traced import solve_watched
+from jaxlbfgs._engine.host.session import UNWATCHED, Watching
+from jaxlbfgs._engine.host.solve import run_to_end
 from jaxlbfgs._method.state import State
 from jaxlbfgs._problem.objective import cacheable, trace_objective
-from jaxlbfgs._problem.options import UNLIMITED
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._problem.shard_map import NO_SHARED_DERIVATIVE, is_shared, value_axes
 from jaxlbfgs._problem.start import beside, start, with_aux
 from jaxlbfgs._tracing.autodiff import refuse_derivatives
-from jaxlbfgs._tracing.program import Program, call_compiled
+from jaxlbfgs._tracing.program import Program
 from jaxlbfgs._vectors.layout import PyTree
-from jaxlbfgs._vectors.leaves import is_traced
 
 
 def run(
@@ -43,6 +37,7 @@ def run(
     target: Any = None,
     max_iterations: Any = None,
     max_evaluations: Any = None,
+    max_seconds: Any = None,
     max_line_search: Any = None,
     trace: int = 0,
     progress: bool = False,
@@ -76,6 +71,7 @@ def run(
         max_iterations: For this call. By default 20 for each unknown, at least 15,000 and at most 200,000,
             unless `max_evaluations` is given.
         max_evaluations: For this call, counting the one at the start. No limit by default.
+        max_seconds: For this call, on the clock, from the end of its first evaluation. No limit by default.
         max_line_search: Trials in one line search; 30 by default.
         trace: Record this many iterations in `result.trace`.
         progress: Show a bar with the value and the gradient's norm. A batch under `vmap` shares one bar.
@@ -107,7 +103,7 @@ def run(
         max_line_search=max_line_search,
         trace=trace,
     )
-    watching = Watching.read(progress, callback, max_iterations)
+    watching = Watching.read(progress, callback, max_seconds, max_iterations)
     objective = trace_objective(fun, state, args, has_aux, gradient)
     return solve(objective, with_aux(state, objective.output_shapes().aux, may_change=True), watching)
 
@@ -115,16 +111,15 @@ def run(
 def solve(objective: Program, state: State, watching: Watching = UNWATCHED) -> Result:
     """Run to the end, with the derivatives of a solution. `state` is consumed."""
     if is_shared(state, objective.data):
+        if watching.seconds is not None:
+            raise ValueError(
+                "max_seconds cannot end a solve that devices share inside shard_map, since each would read the clock "
+                "at another time. Call run outside shard_map, on the sharded arrays."
+            )
         objective, state = refuse_derivatives((objective, state), NO_SHARED_DERIVATIVE)
         return _solve(objective, state, watching)
     return differentiable(functools.partial(_solve, watching=watching), objective, state)
 
 
 def _solve(objective: Program, state: State, watching: Watching) -> Result:
-    objective, state = cacheable(objective, state.x), beside(objective, state)
-    if not is_traced((objective, state)):
-        return solve_eagerly(objective, state, watching)
-    if watching.wanted:
-        return solve_watched(objective, state, watching)
-    never = np.asarray(UNLIMITED, np.int32)
-    return call_compiled(advance, objective, state, never, never)
+    return run_to_end(cacheable(objective, state.x), beside(objective, state), watching)

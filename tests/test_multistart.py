@@ -209,7 +209,7 @@ def test_progress(capsys):
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch, ctrl_c):
-    monkeypatch.setattr("jaxlbfgs._engine.host.monitor.Pace.learn", ctrl_c)
+    monkeypatch.setattr("jaxlbfgs._engine.host.session.Pace.learn", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         multistart(himmelblau, STARTS, (1.0,))
     best = jaxlbfgs.interrupted()

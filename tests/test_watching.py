@@ -1,7 +1,9 @@
-"""`progress`, `callback` and Ctrl-C."""
+"""`progress`, `callback`, `max_seconds` and Ctrl-C."""
 
+import faulthandler
 import signal
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import pytest
 
 import jaxlbfgs
 from jaxlbfgs import Status
-from jaxlbfgs._engine.host import eager, monitor, traced
+from jaxlbfgs._engine.host import loop, session
+from jaxlbfgs._engine.host.solve import _pace
 from tests.problems import ROSENBROCK_START as START
 from tests.problems import rosenbrock
 
@@ -32,8 +35,8 @@ def last_line(text):
 @pytest.fixture
 def short_stretches(monkeypatch):
     """Pause after every evaluation, as a slow objective would make a solve do."""
-    monkeypatch.setattr(monitor, "STRETCH_SECONDS", 0)
-    eager._pace.cache_clear()
+    monkeypatch.setattr(session, "STRETCH_SECONDS", 0)
+    _pace.cache_clear()
 
 
 def test_pauses_change_nothing(request):
@@ -43,10 +46,10 @@ def test_pauses_change_nothing(request):
 
 
 def test_a_repeated_solve_starts_at_the_pace_it_has_learnt(monkeypatch):
-    monkeypatch.setattr(monitor, "STRETCH_SECONDS", 1e6)
+    monkeypatch.setattr(session, "STRETCH_SECONDS", 1e6)
     solve()
-    calls, call = [], eager.call_compiled
-    monkeypatch.setattr(eager, "call_compiled", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
+    calls, call = [], loop.call_compiled
+    monkeypatch.setattr(loop, "call_compiled", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
     assert solve().converged
     assert len(calls) == 1
 
@@ -62,16 +65,11 @@ def test_callback_sees_each_iterate_once_and_may_keep_it():
     np.testing.assert_array_equal(solve(seen[7].state).params, result.params)
 
 
-def test_history_is_not_copied_for_a_callback_that_keeps_none_of_it():
-    addresses, points = set(), []
-
-    def callback(result):
-        addresses.add(max(jax.tree.leaves(result.state.model), key=np.size).unsafe_buffer_pointer())
-        points.append(result.params)
-
-    solve(callback=callback)
-    assert len(addresses) == 1
-    assert len({float(point[0]) for point in points}) > 10
+def test_callback_may_keep_another_handle_on_the_state():
+    kept = []
+    result = solve(callback=lambda r: kept.append(jax.device_put(r.state, jax.devices()[0])))
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(kept))
+    assert kept[-1].result().value == result.value
 
 
 def raise_stop_iteration():
@@ -97,7 +95,10 @@ def test_callbacks_exception_passes_through():
         solve(callback=lambda r: 1 / 0)
 
 
-@pytest.mark.parametrize(("options", "name"), [({"progress": "yes"}, "progress"), ({"callback": 3}, "callback")])
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"progress": "yes"}, "progress"), ({"callback": 3}, "callback"), ({"max_seconds": "1"}, "max_seconds")],
+)
 def test_misuse(options, name):
     with pytest.raises(TypeError, match=name):
         solve(**options)
@@ -144,7 +145,7 @@ def test_under_jit_each_execution_has_its_own_bar_and_calls(capsys):
         line = last_line(capsys.readouterr().err)
         assert "9it" in line
         assert "STOPPED" in line
-    assert not traced._sessions
+    assert not loop._sessions
 
 
 def test_under_vmap_the_callback_sees_and_stops_single_solves():
@@ -218,7 +219,7 @@ def test_ctrl_c_at_the_last_iterate_is_not_swallowed(ctrl_c):
 def test_ctrl_c_under_vmap(ctrl_c):
     # The callback may run on another thread, from which a signal would arrive after an unknown delay.
     def callback(result):
-        if result.iterations == 3 and not any(s.interrupt.error for s in traced._sessions.values()):
+        if result.iterations == 3 and not any(s.interrupt.error for s in loop._sessions.values()):
             signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
 
     with pytest.raises(KeyboardInterrupt) as caught:
@@ -242,3 +243,79 @@ def test_solve_in_another_thread():
     thread.start()
     thread.join()
     assert results[0].converged
+
+
+def test_the_handler_of_faulthandler_stays(ctrl_c, tmp_path):
+    with open(tmp_path / "stack", "w") as file:
+        faulthandler.register(signal.SIGINT, file)
+        try:
+            solve(callback=lambda r: ctrl_c() if r.iterations == 1 else None)
+            ctrl_c()
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert (tmp_path / "stack").read_text().count("Current thread") == 2
+
+
+@pytest.mark.x32
+def test_a_checkpoint_from_under_jit_keeps_a_precision_that_only_this_thread_has(tmp_path):
+    def save(result):
+        jaxlbfgs.save(tmp_path / "state.npz", result)
+
+    with jax.enable_x64(True):
+        large = np.resize(START, 2000)  # JAX runs a small program on the calling thread.
+        result = jax.jit(lambda x: solve(x, callback=save, max_iterations=3))(large).params.block_until_ready()
+        np.testing.assert_array_equal(jaxlbfgs.load(tmp_path / "state.npz").params, result, strict=True)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock on which each stretch takes a second, so that all have one evaluation."""
+    now, learn = SimpleNamespace(seconds=1.0), session.Pace.learn
+
+    def tick(pace, evaluations, _):
+        now.seconds += 1
+        learn(pace, evaluations, 1e9)
+
+    monkeypatch.setattr(session, "time", SimpleNamespace(perf_counter=lambda: now.seconds))
+    monkeypatch.setattr(session.Pace, "learn", tick)
+
+
+@pytest.mark.usefixtures("clock")
+def test_max_seconds_ends_a_solve_that_can_be_resumed():
+    jitted = jax.jit(lambda seconds: solve(max_seconds=seconds))
+    for result in (solve(max_seconds=9.5), jitted(9.5), jitted(9.5)):
+        assert (result.status, result.evaluations, result.converged) == (Status.MAX_SECONDS, 10, False)
+        assert result.value < rosenbrock(START) and "max_seconds" in result.message
+        np.testing.assert_allclose(solve(result.state).params, solve().params, atol=1e-6)
+    assert solve(max_seconds=0).evaluations == 1
+    assert solve(max_seconds=1e4).converged and jitted(1e4).converged
+
+
+@pytest.mark.usefixtures("clock")
+def test_each_lane_has_its_own_seconds():
+    result = jax.vmap(lambda seconds: solve(max_seconds=seconds))(np.array([2.5, 5.5, np.inf]))
+    np.testing.assert_array_equal(result.evaluations[:2], [3, 6])
+    np.testing.assert_array_equal(result.converged, [False, False, True])
+
+
+def test_the_last_stretch_fits_the_time_that_is_left():
+    def reply(budget):
+        report = session.Report(np.int32(Status.RUNNING), 0.0, 0.0, 0, 0, False)
+        return session.Session(session.UNWATCHED, session.Pace(1000)).pause(report, None, budget, lambda _: 1.0)
+
+    assert [reply(budget).evaluations for budget in (9, 1.125, 1)] == [250, 125, 0]
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize(("wrap", "refine"), [(lambda f: f, None), (jax.jit, 2)], ids=["eager", "jit, screened"])
+def test_max_seconds_ends_a_multistart(wrap, refine):
+    starts = np.random.default_rng(0).uniform(-2, 2, (2000, 2))
+    options = {"max_seconds": 4.5, "devices": jax.devices()[:1]} | ({"refine": refine, "screen": 50} if refine else {})
+    found = wrap(lambda starts: jaxlbfgs.multistart(rosenbrock, starts, **options))(starts)
+    begun = found.all.evaluations > 0
+    assert 0 < begun.sum() < len(starts) and (found.all.status == Status.MAX_SECONDS).all()
+    np.testing.assert_array_equal(found.all.params[~begun], starts[~begun])
+    np.testing.assert_allclose(found.all.value[begun], jax.vmap(rosenbrock)(found.all.params[begun]))
+    assert np.isnan(found.all.value[~begun]).all()
+    assert (found.best.status, found.best.value) == (Status.MAX_SECONDS, np.nanmin(found.all.value))
+    assert found.best.evaluations == 5

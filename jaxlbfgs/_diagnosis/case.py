@@ -10,7 +10,14 @@ from jaxlbfgs._method.status import Status
 from jaxlbfgs._vectors.layout import PyTree
 
 NEAR = 1e-3  # a relative distance
-UNFINISHED = (Status.RUNNING, Status.MAX_ITERATIONS, Status.MAX_EVALUATIONS, Status.STOPPED, Status.INTERRUPTED)
+UNFINISHED = (
+    Status.RUNNING,
+    Status.MAX_ITERATIONS,
+    Status.MAX_EVALUATIONS,
+    Status.STOPPED,
+    Status.INTERRUPTED,
+    Status.MAX_SECONDS,
+)
 
 
 class Finding(NamedTuple):

@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 11
     STOPPED = 12
     INTERRUPTED = 13
+    MAX_SECONDS = 14
 
 
 def is_converged(status: jax.Array) -> jax.Array:

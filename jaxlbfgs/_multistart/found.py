@@ -1,6 +1,7 @@
 """What `multistart` returns."""
 
 import numbers
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -46,6 +47,17 @@ class Solves:
         layout, now = state.problem.layout, access.summary(state)
         outcome = now.value.astype(value_dtype), is_converged(now.status), now.status, now.iterations, now.evaluations
         return cls(layout, layout.unpack(state.x), state.problem.carried, *_remaining(state), *outcome)
+
+    def with_unbegun(self, starts: tuple[list[Any], list[Any]], status: jax.Array) -> Self:
+        """Fill the rows of the solves that never began: with their start, no value, and `status`."""
+        unbegun = self.status == Status.RUNNING.value
+
+        def fill(new: Any, old: jax.Array) -> jax.Array:
+            return jnp.where(unbegun.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+        params, carried = jax.tree.map(fill, tuple(starts), (self._params, self._carried))
+        value, status = fill(jnp.nan, self.value), fill(status, self.status)
+        return replace(self, _params=params, _carried=carried, value=value, status=status)
 
     @property
     def params(self) -> PyTree:

@@ -12,11 +12,13 @@ from jax import lax
 
 from jaxlbfgs._engine.batches.pool import write_rows
 from jaxlbfgs._engine.derivative import differentiable
-from jaxlbfgs._engine.host.monitor import Watching
+from jaxlbfgs._engine.host.session import Watching
 from jaxlbfgs._engine.linear_maps import motion, undefined
+from jaxlbfgs._method.lifecycle import halt
 from jaxlbfgs._method.state import State
+from jaxlbfgs._method.status import Status
 from jaxlbfgs._multistart.found import Found, Solves
-from jaxlbfgs._multistart.search import Outcome, Search, for_each_device, rank, result_of, run_search
+from jaxlbfgs._multistart.search import Outcome, Search, better, for_each_device, rank, result_of, run_search
 from jaxlbfgs._multistart.starts import read_point, read_starts, sample_starts
 from jaxlbfgs._problem.objective import cacheable, trace_objective, with_carried
 from jaxlbfgs._problem.options import UNLIMITED, Options, read_options, read_size
@@ -25,6 +27,7 @@ from jaxlbfgs._tracing.program import Program, call_compiled
 from jaxlbfgs._vectors.layout import PyTree
 from jaxlbfgs._vectors.leaves import is_traced
 from jaxlbfgs._vectors.sharding import gathered
+from jaxlbfgs._vectors.vector import select
 
 MOST_STARTS = 2**30  # Their indices are 32-bit integers, with room to spare for the lanes that have none.
 
@@ -41,6 +44,7 @@ def multistart(
     devices: Sequence[Any] | None = None,
     has_aux: bool = False,
     gradient: str = "reverse",
+    max_seconds: Any = None,
     progress: bool = False,
     **options: Unpack[Options],
 ) -> Found:
@@ -59,6 +63,7 @@ def multistart(
         screen: The iterations that every start gets before that choice. By default 0, which is one evaluation.
         devices: The devices that share the starts. By default those of the mesh that `starts` is on, or else all
             of this process outside `jit`, and one under it.
+        max_seconds: For the whole call. Solves that it cuts short, or that never begin, get `Status.MAX_SECONDS`.
         progress: Show a bar with the count of finished solves and the lowest value.
         **options: Those of `run`, except `callback`. They hold for each solve.
 
@@ -73,7 +78,7 @@ def multistart(
         >>> print(found.minima().params.round(2))
         [-1.01  0.99]
     """
-    progress = Watching.read(progress, None, None).progress
+    watching = Watching.read(progress, None, max_seconds)
     if samples is None and key is not None:
         raise ValueError("key is for drawing starts, so pass their number as samples too.")
     if refine is None and screen is not None:
@@ -97,9 +102,9 @@ def multistart(
 
     local = for_each_device(fixed, search, programs, given, args)
     if refine is None or refine >= points.count:
-        best, solves = run_search(*local, progress)
+        best, solves = run_search(*local, watching)[0]
     else:
-        best, solves = _screened(*local, screen, refine, progress)
+        best, solves = _screened(*local, screen, refine, watching)
     result = call_compiled(result_of, fixed, search, best)
     if is_traced(inputs := (objective, request, points)):
         winner = call_compiled(_state_at, fixed, replace(search, request=request, starts=points), best.start)
@@ -130,14 +135,34 @@ def _trace(fun: Callable[..., Any], given: State, starts: PyTree, *rest: Any) ->
         raise
 
 
-def _screened(objective: Program, search: Search, screen: int, refine: int, progress: bool) -> Outcome:
+def _screened(objective: Program, search: Search, screen: int, refine: int, watching: Watching) -> Outcome:
     """The chosen starts begin again, so that each ends as its own solve would, and no other state need be kept."""
     limits = search.request.limits
     brief = limits._replace(max_iterations=jnp.minimum(limits.max_iterations, np.int32(screen)))
-    solves = run_search(objective, replace(search, request=replace(search.request, limits=brief)), progress).solves
-    chosen, starts = _lowest_starts(solves, search.starts, refine)
-    best, refined = run_search(objective, replace(search, starts=starts), progress)
-    return Outcome(best._replace(start=chosen[best.start]), jax.jit(write_rows)(solves, chosen, refined))
+    screened, seconds = run_search(objective, replace(search, request=replace(search.request, limits=brief)), watching)
+    chosen, starts = _lowest_starts(screened.solves, search.starts, refine)
+    if watching.seconds is not None:
+        watching = watching._replace(seconds=watching.seconds - seconds.astype(watching.seconds.dtype))
+    best, solves = run_search(objective, replace(search, starts=starts), watching)[0]
+    refined = Outcome(best._replace(start=chosen[best.start]), solves)
+    if watching.seconds is not None:
+        refined = _no_worse_than(screened, chosen, refined)
+    return Outcome(refined.best, jax.jit(write_rows)(screened.solves, chosen, refined.solves))
+
+
+@jax.jit
+def _no_worse_than(screened: Outcome, chosen: jax.Array, refined: Outcome) -> Outcome:
+    """The clock may have stopped a solve before it was back where the screening had left it."""
+    before, after, late = (
+        jax.tree.map(lambda rows: rows[chosen], screened.solves),
+        refined.solves,
+        Status.MAX_SECONDS.value,
+    )
+    is_cut = after.status == late
+    before = replace(before, status=jnp.where(before.status == Status.MAX_ITERATIONS.value, late, before.status))
+    solves = jax.vmap(select)(is_cut & ~(after.value <= before.value), before, after)
+    earlier = screened.best._replace(state=halt(screened.best.state, late, Status.MAX_ITERATIONS.value))
+    return Outcome(select(is_cut.any(), better(refined.best, earlier), refined.best), solves)
 
 
 @functools.partial(jax.jit, static_argnums=2)

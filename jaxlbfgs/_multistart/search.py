@@ -3,25 +3,22 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxlbfgs._engine.batches.plan import Plan, plan
 from jaxlbfgs._engine.batches.pool import Pool, Work, empty_rows, write_rows
-from jaxlbfgs._engine.host.interrupt import HeldInterrupt, hand_over
-from jaxlbfgs._engine.host.monitor import Pace
-from jaxlbfgs._engine.host.progress import Bar
+from jaxlbfgs._engine.host.loop import Job, run_eagerly, run_traced
+from jaxlbfgs._engine.host.session import Pace, Report, Watching
 from jaxlbfgs._engine.loop import Task
 from jaxlbfgs._method import access
-from jaxlbfgs._method.lifecycle import halt, with_problem
+from jaxlbfgs._method.lifecycle import with_problem
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status, is_converged
 from jaxlbfgs._multistart.devices import choose_mesh, retraced
@@ -36,8 +33,6 @@ from jaxlbfgs._vectors.leaves import is_traced, spans_processes
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.sharding import gathered, onto_mesh, vary, varying
 from jaxlbfgs._vectors.vector import by_platform, entry
-
-TRIPS_PER_REPORT = 128  # to the bar under `jit`, where no clock can set the pace
 
 
 class Best(NamedTuple):
@@ -84,39 +79,30 @@ def for_each_device(objective: Program, search: Search, trace: Any, *inputs: Any
     return local[0], replace(search, request=replace(search.request, precondition=local[1]))
 
 
-def run_search(objective: Program, search: Search, progress: bool) -> Outcome:
+def run_search(objective: Program, search: Search, watching: Watching) -> tuple[Outcome, Any]:
+    """The outcome, and the seconds that counted against `max_seconds`."""
+    watching = watching._replace(total=search.starts.count)
     with contextlib.suppress(NotImplementedError):  # from `vmap`, as for a `pure_callback` without a `vmap_method`
-        return _run(objective, search, progress)
-    return _run(objective, replace(search, one_by_one=True), progress)
+        return _run(objective, search, watching)
+    return _run(objective, replace(search, one_by_one=True), watching)
 
 
-def _run(objective: Program, search: Search, progress: bool) -> Outcome:
-    if is_traced((objective, search)) or spans_processes((objective, search)):
-        return call_compiled(_WATCHED if progress else _in_one_program, objective, search)
-    if isinstance(search.mesh, Mesh):
-        objective, search = jax.device_put((objective, search), NamedSharding(search.mesh, PartitionSpec()))
-    return _off_mesh(search, _run_eagerly(objective, onto_mesh(search, objective.data), progress))
+def _run(objective: Program, search: Search, watching: Watching) -> tuple[Outcome, Any]:
+    if not (is_traced((objective, search, watching.seconds)) or spans_processes((objective, search))):
+        if isinstance(search.mesh, Mesh):
+            objective, search = jax.device_put((objective, search), NamedSharding(search.mesh, PartitionSpec()))
+        search = onto_mesh(search, objective.data)
+        pools = call_compiled(_open, objective, search)
+        outcome, seconds = run_eagerly(SEARCH, objective, pools, search, watching, Pace())
+        return _off_mesh(search, outcome), seconds
+    if watching.wanted:
+        return run_traced(SEARCH, objective, call_compiled(_open, objective, search), search, watching)
+    return call_compiled(_in_one_program, objective, search), None
 
 
 def _off_mesh(search: Search, tree: Any) -> Any:
     """A concrete mesh is one that the user never saw, so the results come off it, and are bound to no device."""
-    return jax.device_put(jax.device_get(tree)) if isinstance(search.mesh, Mesh) else tree
-
-
-def _run_eagerly(objective: Program, search: Search, progress: bool) -> Outcome:
-    """A Python loop over compiled stretches, between which the bar moves and Ctrl-C is heard."""
-    pools, pace = call_compiled(_open, objective, search), Pace()
-    with HeldInterrupt() as interrupt, contextlib.closing(_Meter(search.starts.count, progress)) as meter:
-        while True:
-            began, trips = time.perf_counter(), np.int32(pace.evaluations)
-            pools, report = call_compiled(_stretch, objective, pools, search, trips, donate=True)
-            meter.show(report := jax.device_get(report))
-            pace.learn(int(trips), time.perf_counter() - began)
-            if not report.is_open:
-                return call_compiled(_close, objective, pools, search)
-            if interrupt.error:
-                hand_over(interrupt.error, _off_mesh(search, call_compiled(_best_so_far, objective, pools, search)))
-                raise interrupt.error
+    return jax.device_put(jax.device_get(tree)) if isinstance(search.mesh, Mesh) and not is_traced(tree) else tree
 
 
 def result_of(objective: Program, search: Search, best: Best) -> Result:
@@ -140,7 +126,7 @@ def _lowest(candidates: Best) -> Best:
     return jax.tree.map(lambda rows: entry(rows, winner), candidates)
 
 
-def _better(best: Best, lanes: Best) -> Best:
+def better(best: Best, lanes: Best) -> Best:
     lowest = _lowest(lanes) if lanes.start.ndim else lanes
     return _lowest(jax.tree.map(lambda *pair: jnp.stack(pair), best, lowest))
 
@@ -155,7 +141,7 @@ def _work(objective: Program, search: Search) -> tuple[Work, jax.Array]:
 
     def keep(kept: Outcome, index: jax.Array, states: State) -> Outcome:
         solves = work.each(lambda state: Solves.of(state, objective.output_shapes().value.dtype))(states)
-        best = _better(kept.best, Best(index, with_problem(states, None)))
+        best = better(kept.best, Best(index, with_problem(states, None)))
         return Outcome(best, write_rows(kept.solves, index - first, solves))
 
     own = [False] * (len(objective.data) - len(search.starts.carried)) + [True] * len(search.starts.carried)
@@ -192,74 +178,47 @@ def _open(objective: Program, search: Search) -> Pool:
     return _on_each_device(search, open_one, None, objective, search)
 
 
-class _Report(NamedTuple):
-    is_open: Any
-    finished: Any
-    lowest: Any
-
-
-def _stretch(objective: Program, pools: Pool, search: Search, trips: jax.Array | None) -> tuple[Pool, _Report]:
+def _stretch(objective: Program, pools: Pool, search: Search, trips: Any, status: Any) -> tuple[Pool, Report]:
     def run_one(pool: Pool, objective: Program, search: Search, trips: jax.Array | None) -> Pool:
         return _work(objective, search)[0].run(pool, trips)
 
-    pools = _on_each_device(search, run_one, pools, objective, search, trips)
+    allowed = trips if status is None else jnp.where(status == Status.RUNNING.value, trips, 0)
+    pools = _on_each_device(search, run_one, pools, objective, search, allowed)
     finished, best = (pools.kept.solves.status != Status.RUNNING.value).sum(), access.summary(pools.kept.best.state)
-    return pools, _Report(finished < search.starts.count, finished, rank(best.status, best.value).min())
+    going = Status.RUNNING.value if status is None else status
+    status = jnp.where(finished < search.starts.count, going, Status.CONVERGED.value).astype(jnp.int32)
+    return pools, Report(status, rank(best.status, best.value).min(), None, finished, trips, None)
 
 
-def _close(objective: Program, pools: Pool, search: Search) -> Outcome:
+def _close(objective: Program, pools: Pool, search: Search, status: Any) -> Outcome:
+    """With a `status`, the solves that are under way end with it, and so do those that have not begun."""
+
+    def stop_one(pool: Pool, objective: Program, search: Search, status: jax.Array) -> Pool:
+        return _work(objective, search)[0].stop(pool, status)
+
+    if status is not None:
+        pools = _on_each_device(search, stop_one, pools, objective, search, status)
     best, solves = gathered(pools.kept)
-    return Outcome(_lowest(best), jax.tree.map(lambda a: lax.collapse(a, 0, 2)[: search.starts.count], solves))
+    solves = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[: search.starts.count], solves)
+    return Outcome(_lowest(best), solves if status is None else solves.with_unbegun(gathered(search.starts), status))
 
 
-def _best_so_far(objective: Program, pools: Pool, search: Search) -> Result:
-    def best_of(pool: Pool) -> Best:
-        running = jnp.where(pool.fresh | (pool.solve >= pool.end), UNLIMITED, pool.solve)
-        return _better(pool.kept.best, Best(running, halt(pool.states, Status.INTERRUPTED.value)))
-
-    return result_of(objective, search, _lowest(jax.vmap(best_of)(gathered(pools))))
+SEARCH = Job(
+    stretch=_stretch,
+    carry=lambda pools: pools,
+    output=lambda objective, pools: pools,
+    finish=functools.partial(call_compiled, _close),
+    best=lambda objective, outcome, search: _off_mesh(
+        search, call_compiled(result_of, objective, search, outcome.best)
+    ),
+)
 
 
 def _whole(objective: Program, search: Search) -> Outcome:
-    return _close(objective, _stretch(objective, _open(objective, search), search, None)[0], search)
+    return _close(objective, _stretch(objective, _open(objective, search), search, None, None)[0], search, None)
 
 
-def _watched(objective: Program, search: Search) -> Outcome:
-    meter = _Meter(search.starts.count, True)
-
-    def go_on(loop: tuple[Pool, jax.Array]) -> tuple[Pool, jax.Array]:
-        pools, report = _stretch(objective, loop[0], search, jnp.int32(TRIPS_PER_REPORT))
-        jax.debug.callback(meter.show, report)
-        return pools, report.is_open
-
-    pools, _ = lax.while_loop(lambda loop: loop[1], go_on, (_open(objective, search), jnp.bool_(True)))
-    return _close(objective, pools, search)
-
-
-def _in_one_program(objective: Program, search: Search, driver: Any = _whole) -> Outcome:
+def _in_one_program(objective: Program, search: Search) -> Outcome:
     """Only on lowering is it known where a traced search will run."""
-    on_cpu, elsewhere = (functools.partial(driver, objective, replace(search, on_cpu=cpu)) for cpu in (True, False))
+    on_cpu, elsewhere = (functools.partial(_whole, objective, replace(search, on_cpu=cpu)) for cpu in (True, False))
     return by_platform(on_cpu, elsewhere)
-
-
-_WATCHED = functools.partial(_in_one_program, driver=_watched)
-
-
-class _Meter:
-    """A bar for each execution, which appears at its first report and ends with its last."""
-
-    def __init__(self, total: int, wanted: bool):
-        self._total, self._wanted = total, wanted
-        self._bar: Bar | None = None
-
-    def show(self, report: _Report) -> None:
-        if self._wanted:
-            self._bar = self._bar or Bar(self._total, "solve")
-            self._bar.show(int(report.finished), f"lowest={float(report.lowest):.9g}")
-        if not report.is_open:
-            self.close()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None

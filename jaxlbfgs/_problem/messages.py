@@ -31,11 +31,13 @@ _REASONS = {
     Status.INVALID_INPUT: "Not started: a traced option is invalid",
     Status.STOPPED: "Not converged: the callback stopped the solve",
     Status.INTERRUPTED: "Not converged: the solve was interrupted",
+    Status.MAX_SECONDS: "Not converged: max_seconds was reached",
 }
 
 _ADVICE = {
     Status.MAX_ITERATIONS: _RESUME,
     Status.MAX_EVALUATIONS: _RESUME,
+    Status.MAX_SECONDS: _RESUME,
     Status.PRECISION_LIMIT: "The point may well be good enough. Otherwise {mend}.",
     Status.LINE_SEARCH_FAILED: "The gradient may be wrong (try jaxlbfgs.check_gradient), or the objective "
     "noisy or not smooth here (try jaxlbfgs.diagnose).",

@@ -103,6 +103,15 @@ def read_size(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def read_seconds(max_seconds: Any) -> Any:
+    if max_seconds is None:
+        return None
+    seconds = _scalar("max_seconds", max_seconds, 0)
+    if is_traced(seconds):
+        return jax.lax.stop_gradient(seconds)
+    return None if seconds == math.inf else seconds
+
+
 def _scalar(name: str, value: Any, least: float = -math.inf, whole: bool = False) -> Any:
     """An option that may change, or be traced, without a new compilation."""
     kind = "a whole number" if whole else "a real number"

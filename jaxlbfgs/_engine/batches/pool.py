@@ -12,7 +12,7 @@ from jaxlbfgs._engine.batches.lanes import lanes_last
 from jaxlbfgs._engine.batches.plan import Plan
 from jaxlbfgs._engine.loop import Task, iterate
 from jaxlbfgs._method import access
-from jaxlbfgs._method.lifecycle import with_problem
+from jaxlbfgs._method.lifecycle import halt, with_problem
 from jaxlbfgs._method.state import State
 from jaxlbfgs._problem.options import UNLIMITED
 from jaxlbfgs._vectors.vector import entry, select
@@ -59,6 +59,15 @@ class Work(NamedTuple):
             return loop[0].is_open if trips is None else loop[0].is_open & (loop[1] > 0)
 
         return lax.while_loop(going, lambda loop: self._round(*loop), (pool, trips))[0]
+
+    def stop(self, pool: Pool, status: jax.Array) -> Pool:
+        """End the solves that are under way with `status`, and keep them."""
+
+        def lane(index: jax.Array, state: State) -> State:
+            return halt(with_problem(state, self.fetch(jnp.minimum(index, pool.end - 1)).state.problem), status)
+
+        index = jnp.where(pool.fresh | (pool.solve >= pool.end), UNLIMITED, pool.solve)
+        return pool._replace(kept=self.keep(pool.kept, index, self.each(lane)(pool.solve, pool.states)))
 
     def _round(self, pool: Pool, trips: jax.Array | None) -> tuple[Pool, jax.Array | None]:
         """Fetch the fresh lanes' solves, iterate until it pays to refill, and keep those that have finished."""

@@ -1,1 +1,1 @@
-"""Pause the loop for the progress bar, the callback and Ctrl-C."""
+"""Pause the loop for the progress bar, the callback, the clock and Ctrl-C."""

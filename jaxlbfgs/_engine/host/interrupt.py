@@ -1,5 +1,7 @@
 """Ctrl-C: hold it back until the solve is at a point where its state can be handed over."""
 
+import ctypes
+import os
 import signal
 import threading
 from types import FrameType
@@ -8,6 +10,9 @@ from typing import Any, Self
 from jaxlbfgs._problem.result import Result
 
 _latest: Result | None = None
+
+_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
+_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`, which is only saved and put back
 
 
 def interrupted() -> Result | None:
@@ -27,6 +32,17 @@ def hand_over(error: KeyboardInterrupt, result: Result) -> KeyboardInterrupt:
     return error
 
 
+def _set_handler(handler: Any) -> None:
+    """Change Python's handler alone. `signal.signal` also replaces the system's, which may be `faulthandler`'s."""
+    if _LIBC is None:
+        signal.signal(signal.SIGINT, handler)
+        return
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _LIBC.sigaction(signal.SIGINT, None, action)
+    signal.signal(signal.SIGINT, handler)
+    _LIBC.sigaction(signal.SIGINT, action, None)
+
+
 class HeldInterrupt:
     """Within this context the first Ctrl-C is kept in `error` and raised on leaving. A second one passes.
 
@@ -43,7 +59,7 @@ class HeldInterrupt:
         if threading.current_thread() is threading.main_thread():  # No other thread receives signals.
             self._previous = signal.getsignal(signal.SIGINT)
         if callable(self._previous):
-            signal.signal(signal.SIGINT, self._handle)
+            _set_handler(self._handle)
         return self
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -56,6 +72,6 @@ class HeldInterrupt:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if callable(self._previous):
-            signal.signal(signal.SIGINT, self._previous)
+            _set_handler(self._previous)
         if self.error is not None and kind is not KeyboardInterrupt:
             raise self.error

@@ -1,11 +1,9 @@
 """The progress bar."""
 
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-
-from jaxlbfgs._method.status import Status
 
 
 class Bar:
@@ -24,18 +22,12 @@ class Bar:
         self._tqdm.set_postfix_str(figures, refresh=False)
         self._tqdm.update(count - self._tqdm.n)
 
-    def show_solves(self, status: Any, value: Any, gradient_norm: Any = None) -> None:
+    def show_solves(self, ended: Any, value: Any, gradient_norm: Any = None) -> None:
         """Count the solves of a batch that have ended, beside its lowest value and its largest gradient."""
         figures = f"lowest={np.fmin.reduce(np.ravel(value), initial=np.inf):.9g}"
         if gradient_norm is not None:
             figures += f", gradient<={np.fmax.reduce(np.ravel(gradient_norm), initial=0):.2g}"
-        self.show(int(np.count_nonzero(np.asarray(status) != Status.RUNNING)), figures)
+        self.show(int(ended), figures)
 
     def close(self) -> None:
         self._tqdm.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

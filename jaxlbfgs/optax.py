@@ -9,7 +9,6 @@ import inspect
 import math
 import operator
 import warnings
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,26 +18,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.extend.core import Jaxpr, Literal
 
 from jaxlbfgs._ask_tell import NO_DERIVATIVE
 from jaxlbfgs._method import access
-from jaxlbfgs._method.lifecycle import reopen, with_next_point
+from jaxlbfgs._method.box import Box
+from jaxlbfgs._method.lifecycle import halt, reopen, with_next_point, with_problem
 from jaxlbfgs._method.state import Aux, State
+from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.transition import transition
 from jaxlbfgs._problem.objective import cacheable, check_value, evaluate, trace_objective
-from jaxlbfgs._problem.options import MOST_MEMORY, Options, read_size
-from jaxlbfgs._problem.start import NO_AUX, start
-from jaxlbfgs._tracing.autodiff import equations, refuse_derivatives
+from jaxlbfgs._problem.options import MOST_MEMORY, Options, Request, read_options, read_size
+from jaxlbfgs._problem.start import NO_AUX, begin, start
+from jaxlbfgs._tracing.autodiff import refuse_derivatives
+from jaxlbfgs._tracing.fingerprint import WORDS, fingerprint
 from jaxlbfgs._tracing.program import Program, call_compiled, split
 from jaxlbfgs._vectors.layout import Layout, PyTree
-from jaxlbfgs._vectors.leaves import like_params
+from jaxlbfgs._vectors.leaves import like_params, split_params
 from jaxlbfgs._vectors.vector import Vector, each
 
 __all__ = ["LbfgsState", "LinesearchInfo", "lbfgs"]
 
 _OWN_SEARCH: Any = "built in"
-_SAMPLES = 1021  # of each array in a fingerprint
 
 
 class LinesearchInfo(NamedTuple):
@@ -60,7 +60,7 @@ class LbfgsState(NamedTuple):
     gradient_norm: jax.Array
     """The max-norm of the projected gradient, which unlike `grad` vanishes at a minimum on a bound."""
     done: jax.Array
-    """Whether no step is left to take. Updates are then zero until the parameters or the objective change."""
+    """Whether no step is left to take. Updates are then zero until the parameters or the problem change."""
     info: LinesearchInfo
     fingerprint: jax.Array
     solver: tuple[jax.Array, ...]  # Flat, or `optax.tree.get` would find the solver's own "value" too.
@@ -129,8 +129,9 @@ def lbfgs(
     ) -> tuple[PyTree, LbfgsState]:
         if params is None:
             raise ValueError("L-BFGS needs params: call update(grad, state, params, value=, grad=, value_fn=).")
-        solver = _restore(state, jax.eval_shape(lambda params: start(params, **options), params))
-        layout = solver.problem.layout
+        layout, leaves, carried = split_params(params)
+        request = read_options(layout, None, **options)
+        solver = _restore(state, jax.eval_shape(begin, request, leaves, carried))
         kwargs = _accepted(value_fn, kwargs)
         objective = trace_objective(lambda p, kwargs: value_fn(p, **kwargs), solver, (kwargs,), False, "reverse")
         given = (
@@ -138,7 +139,7 @@ def lbfgs(
             jnp.asarray(check_value(value, "value")).reshape(()),
             like_params("grad", grad, layout),
         )
-        inputs = cacheable(objective, solver.x), solver, state._replace(solver=()), *given
+        inputs = cacheable(objective, solver.x), solver, request, state._replace(solver=()), *given
         return call_compiled(_update, *refuse_derivatives(inputs, NO_DERIVATIVE))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -163,8 +164,13 @@ def _leaves(params: PyTree, layout: Layout) -> list[Any]:
     return [leaves[leaf.position] for leaf in layout.leaves]
 
 
+def _without_box(solver: State) -> State:
+    """The box is built at each update, from the options as they are then."""
+    return with_problem(solver, replace(solver.problem, box=Box()))
+
+
 def _restore(state: LbfgsState, like: State) -> State:
-    shapes, tree = jax.tree.flatten(like)
+    shapes, tree = jax.tree.flatten(_without_box(like))
     if [(a.shape, a.dtype) for a in shapes] != [(a.shape, a.dtype) for a in state.solver]:
         raise ValueError("state does not fit params, or comes from an optimiser with other options. Call init(params).")
     return jax.tree.unflatten(tree, state.solver)
@@ -188,20 +194,27 @@ def _first_state(solver: State, params: list[Any]) -> LbfgsState:
         gradient_norm=unknown,
         done=jnp.bool_(False),
         info=LinesearchInfo(jnp.int32(0)),
-        fingerprint=jnp.uint32(0),
-        solver=tuple(jax.tree.leaves(solver)),
+        fingerprint=jnp.zeros(WORDS, jnp.uint32),
+        solver=tuple(jax.tree.leaves(_without_box(solver))),
     )
 
 
 def _update(
-    objective: Program, solver: State, state: LbfgsState, params: list[Any], value: jax.Array, grad: list[Any]
+    objective: Program,
+    solver: State,
+    request: Request,
+    state: LbfgsState,
+    params: list[Any],
+    value: jax.Array,
+    grad: list[Any],
 ) -> tuple[PyTree, LbfgsState]:
-    layout, fingerprint = solver.problem.layout, _fingerprint(objective)
+    layout, hashed = solver.problem.layout, fingerprint(objective, request)
+    solver = _with_options(solver, begin(request, params, solver.problem.carried))
     x, g = layout.pack(params), layout.pack_gradient(grad)
 
     # Has anything changed since the latest update? Loops differ on whether they conjugate a complex gradient.
     edited = each(operator.ne, x, layout.pack(_leaves(state.params, layout)))
-    changed = _any(edited) | (fingerprint != state.fingerprint)
+    changed = _any(edited) | (hashed != state.fingerprint).any()
     cached = (value.astype(state.value.dtype) == state.value) & ~_any(each(operator.ne, abs(g), abs(solver.g)))
     unsettled = solver.done & _any(each(operator.ne, x, solver.x))
     reopened = changed | ~cached | unsettled
@@ -239,9 +252,17 @@ def _update(
         gradient_norm=access.summary(solver).gradient_norm.astype(state.value.dtype),
         done=solver.done,
         info=LinesearchInfo(evaluations),
-        fingerprint=fingerprint,
-        solver=tuple(jax.tree.leaves(replace(solver, aux=NO_AUX))),
+        fingerprint=hashed,
+        solver=tuple(jax.tree.leaves(_without_box(replace(solver, aux=NO_AUX)))),
     )
+
+
+def _with_options(solver: State, first: State) -> State:
+    """`solver` with the options of `first`, a new state. Traced ones may have become invalid, or valid again."""
+    problem = first.problem if first.problem.scaled else replace(first.problem, typical=solver.problem.typical)
+    solver = halt(with_problem(solver, problem), Status.RUNNING.value, Status.INVALID_INPUT.value)
+    now, verdict = access.summary(solver).status, access.summary(first).status
+    return halt(solver, jnp.where(verdict == Status.INVALID_INPUT.value, verdict, now), now)
 
 
 def _any(flags: Vector) -> jax.Array:
@@ -260,28 +281,3 @@ def _step_to(solver: State, x: Vector) -> Vector:
         return jnp.where(excess == 0, step, step - jnp.sign(excess) * jnp.abs(step) * float(jnp.finfo(dtype).eps))
 
     return layout.round(Vector(map(nudge, step.blocks, (landing - box.clip(landing)).blocks, layout.block_dtypes)))
-
-
-def _checksum(jaxpr: Jaxpr) -> int:
-    """Of the operations and their Python constants. Unlike `hash`, it is the same in every process."""
-    total = 0
-    for equation in equations(jaxpr):
-        constants = (np.asarray(atom.val).tobytes() for atom in equation.invars if isinstance(atom, Literal))
-        total = zlib.crc32(equation.primitive.name.encode() + b"".join(constants), total)
-    return total
-
-
-def _fingerprint(objective: Program) -> jax.Array:
-    """A hash of the objective and the arrays that it reads. It samples large ones, and skips those on a mesh."""
-    total = jnp.uint32(_checksum(objective.code.jaxpr))
-    for array in objective.data:
-        if jax.typeof(array).sharding.mesh.size > 1:
-            continue
-        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
-        sample = array.ravel()[:: array.size // _SAMPLES | 1]
-        bits = lax.bitcast_convert_type((sample.real + sample.imag).astype(jnp.float32), jnp.uint32)
-        # Mixing keeps a change of exponent or sign alone, or a reordering, from cancelling in the sum.
-        bits = (bits ^ (bits >> 15)) * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1)
-        total = total * jnp.uint32(16777619) + bits.sum(dtype=jnp.uint32)
-    return total

@@ -117,6 +117,54 @@ def test_a_finished_solve_goes_on_when_a_python_constant_of_the_objective_change
     np.testing.assert_allclose(params, 1.25, atol=1e-7)
 
 
+def first_update_after(fun, new_fun, solver=SOLVER, new_solver=None, data=(), new_data=None):
+    """Finish on one problem. Then take an update on another, with the value and gradient from the state."""
+    update = jax.jit(functools.partial(iterate, solver, fun))
+    params, state = jnp.zeros(2), solver.init(jnp.zeros(2))
+    while not state.done:
+        params, state = update(params, state, data=data)
+    if new_fun is not fun or new_solver is not None:
+        update = jax.jit(functools.partial(iterate, new_solver or solver, new_fun))
+    return params, *update(params, state, data=data if new_data is None else new_data)
+
+
+def distance(x, data):
+    return jnp.sum((x - data[:2]) ** 2)
+
+
+def test_a_change_of_any_entry_or_bit_of_the_data_is_noticed():
+    data = np.ones((1100, 5))
+    other = data.copy()
+    other[777, 3] = np.nextafter(1, 2)
+
+    def fun(x, data):
+        return jnp.sum((x - 1 - 2.0**52 * (data[777, 3] - 1)) ** 2)
+
+    before, after, state = first_update_after(fun, fun, data=data, new_data=other)
+    assert (after > before).all() and state.value == pytest.approx(fun(after, other))
+
+
+def test_another_slice_is_noticed():
+    before, after, _ = first_update_after(distance, lambda x, data: jnp.sum((x - data[2:]) ** 2), data=np.arange(4.0))
+    assert (after > before).all()
+
+
+def test_new_bounds_on_an_old_state():
+    _, after, _ = first_update_after(distance, distance, SOLVER, lbfgs(memory_size=10, bounds=(-1, 1)), np.full(2, 3.0))
+    np.testing.assert_array_equal(after, 1)
+
+
+def test_a_weight_that_inject_hyperparams_changes():
+    solver, data = optax.inject_hyperparams(lbfgs)(l1=1.0), np.array([3.0, 0.7])
+    update = jax.jit(functools.partial(iterate, solver, distance))
+    params, state = jnp.zeros(2), solver.init(jnp.zeros(2))
+    for l1, expected in ((1.0, [2.5, 0.2]), (-1.0, [2.5, 0.2]), (2.0, [2, 0])):  # An invalid one stops the updates.
+        state.hyperparams["l1"] = jnp.full_like(state.hyperparams["l1"], l1)
+        for _ in range(20):
+            params, state = update(params, state, data=data)
+        np.testing.assert_allclose(params, expected, atol=1e-7)
+
+
 def test_keywords_for_other_members_of_a_chain_are_passed_over():
     value, grad = evaluate(START, 0.0)
     keywords = {"value": value, "grad": grad, "value_fn": shifted, "shift": 0.0, "grad_fn": print}

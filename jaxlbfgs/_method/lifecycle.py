@@ -75,14 +75,14 @@ def reopen(state: State, x: Vector, condition: jax.Array | bool = True) -> State
     return replace(state, x=x, trial=trial, scalars=now)
 
 
-def halt(state: State, status: Any, instead_of: int = Status.RUNNING.value) -> State:
+def halt(state: State, status: Any, instead_of: Any = Status.RUNNING.value) -> State:
     """End the solves that are still running with `status`. Where that is `RUNNING`, they go on."""
     now = state.scalars
     return replace(state, scalars=now._replace(status=_halted(now.status, status, instead_of)))
 
 
 @jax.jit
-def _halted(current: jax.Array, status: jax.Array, instead_of: int) -> jax.Array:
+def _halted(current: jax.Array, status: jax.Array, instead_of: jax.Array) -> jax.Array:
     return jnp.where(current == instead_of, status, current)
 
 

@@ -231,8 +231,8 @@ def _first_state(header: Header, params: PyTree, **given: Any) -> State:
     options: Any = {name.split("/")[-1]: value for _, name, value in OPTIONS if name in header["options"]} | given
     options["bounds"] = options.pop("lower", None), options.pop("upper", None)
     if "fixed" in header:  # Single entries are held by the saved bounds.
-        tree, whole = jax.tree.structure(params), set(header["fixed"]["leaves"])
-        options["fixed"] = tree.unflatten([position in whole for position in range(tree.num_leaves)])
+        (flat, tree), whole = jax.tree.flatten(params), set(header["fixed"]["leaves"])
+        options["fixed"] = jax.tree.unflatten(tree, [position in whole for position in range(len(flat))])
     return start(params, **options, **{name: header[name] for name in ("method", "memory", "line_search", "trace")})
 
 

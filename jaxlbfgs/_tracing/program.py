@@ -192,7 +192,7 @@ def _holders(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
 
 def _cache(size: int) -> Callable[[_Key], dict[Any, Any]]:
     """From a key to its compiled programs. `jax.clear_caches` empties it."""
-    cache = functools.lru_cache(size)(lambda key: {})
+    cache: Any = functools.lru_cache(size)(lambda key: {})
     register_backend_cache(cache, "jaxlbfgs")
     return cache
 

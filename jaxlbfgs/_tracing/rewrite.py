@@ -78,7 +78,7 @@ def _detach_equation(equation: JaxprEqn, detach_inner: Callable[[Jaxpr], Jaxpr])
         return detach_inner(value) if isinstance(value, Jaxpr) else value
 
     rules = RULES.get(equation.primitive.name, ())
-    params = {name: None if name in rules else parameter(value) for name, value in equation.params.items()}
+    params: Any = {name: None if name in rules else parameter(value) for name, value in equation.params.items()}
     equation = equation.replace(invars=list(map(_detach_atom, equation.invars)), params=params)
     return _call(equation, params["call_jaxpr"]) if rules and "call_jaxpr" in params else equation
 

@@ -88,7 +88,7 @@ class _Reader:
             return atom.aval
         return atom.aval, np.asarray(atom.val).tobytes()
 
-    def _describe(self, value: Any, on_host: bool) -> Hashable:
+    def _describe(self, value: Any, on_host: bool) -> Any:
         """One parameter of an equation. A function `on_host` is called as the program runs, so is never stale."""
         if value is None or type(value) in (int, bool, str):
             return value
@@ -125,7 +125,7 @@ class _Reader:
         self.found.calls_back = True
         return self._by_equality(value)
 
-    def _by_equality(self, value: Any) -> Hashable:
+    def _by_equality(self, value: Any) -> Any:
         """JAX demands of a primitive's parameters that equal ones have the same effect."""
         try:
             hash(value)

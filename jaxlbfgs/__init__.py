@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jaxlbfgs import _fork  # noqa: F401  # It must listen from now on.
 from jaxlbfgs._ask_tell import ask, init, step, tell
 from jaxlbfgs._covariance.covariance import Covariance, covariance
 from jaxlbfgs._diagnosis.check_gradient import GradientCheck, check_gradient

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -305,6 +306,28 @@ def test_fmin_l_bfgs_b_takes_positions_as_the_installed_scipy_does():
 
 
 @pytest.mark.parametrize(
+    "keywords",
+    [
+        {"bounds": [(np.nan, 0.5), (-1, np.nan), (np.nan, np.nan)]},
+        {"bounds": Bounds([np.nan, -1, np.nan], [0.5, np.nan, np.nan])},
+        {"fun": lambda x: np.complex128(rosen(x)), "jac": lambda x: rosen_der(x) + 0j, "x0": START + 0j},
+        {"options": {"maxcor": 5000}},
+    ],
+)
+def test_what_scipy_accepts(keywords):
+    result = minimize(**{"fun": rosen, "x0": START, "jac": rosen_der, "bounds": BOX} | keywords)
+    assert result.success
+    np.testing.assert_allclose(result.x, minimize(rosen, START, jac=rosen_der, bounds=BOX).x, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_raises_and_does_not_hang():
+    minimize(rosen, START, jac=rosen_der)
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(RuntimeError, match="spawn"):
+        pool.apply_async(minimize, (rosen, START)).get(timeout=60)
+
+
+@pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
         ({"x0": np.ones((2, 2))}, ValueError, "one dimension"),
@@ -313,11 +336,11 @@ def test_fmin_l_bfgs_b_takes_positions_as_the_installed_scipy_does():
         ({"fun": lambda x: x}, ValueError, "scalar"),
         ({"jac": True}, TypeError, r"\(value, gradient\)"),
         ({"jac": lambda x: x[:2]}, ValueError, "3 real numbers"),
-        ({"jac": "central"}, ValueError, "jac"),
+        ({"jac": "central"}, OptimizeWarning, "jac"),
         ({"bounds": [(0, 1)] * 2}, ValueError, "number of bounds"),
         ({"bounds": [(1, 0)] * 3}, ValueError, "upper bound is less"),
         ({"bounds": (0, 1)}, ValueError, "pair"),
-        ({"bounds": [(np.nan, 1)] * 3}, ValueError, "NaN"),
+        ({"bounds": [(np.inf, None)] * 3}, ValueError, "finite number"),
         ({"method": "SLSQP"}, ValueError, "L-BFGS-B"),
         ({"constraints": {"type": "eq", "fun": np.sum}}, ValueError, "constraints"),
         ({"options": {"maxls": 0}}, ValueError, "maxls must be positive"),

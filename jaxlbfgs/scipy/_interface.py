@@ -14,7 +14,9 @@ import numpy as np
 import scipy.optimize
 from scipy.optimize import OptimizeResult, OptimizeWarning
 
+from jaxlbfgs._fork import refuse_if_forked
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._problem.options import MOST_MEMORY
 from jaxlbfgs.scipy._differences import EPS, Differences
 from jaxlbfgs.scipy._hess_inv import hess_inv
 from jaxlbfgs.scipy._objective import Objective, Point
@@ -23,6 +25,7 @@ from jaxlbfgs.scipy._stepper import Bounds
 
 OPTIONS = {"maxcor", "ftol", "gtol", "eps", "maxfun", "maxiter", "maxls", "finite_diff_rel_step", "workers"}
 SILENT_OPTIONS = {"disp", "iprint"}  # SciPy prints nothing for them either.
+AMPLE_PAIRS = 100  # Beyond this, more pairs than unknowns only cost time.
 # SciPy 1.18 dropped two arguments from among these, which moved the rest.
 LATER_ARGUMENTS = list(inspect.signature(scipy.optimize.fmin_l_bfgs_b).parameters)[10:]
 
@@ -165,13 +168,14 @@ def _minimize(
     workers: Any = None,
     **stopping: Any,
 ) -> OptimizeResult:
-    if np.iscomplexobj(x0) or not np.size(x0):
+    refuse_if_forked()
+    if np.any(np.imag(x0)) or not np.size(x0):
         raise ValueError("x0 must hold at least one number, and no complex ones. jaxlbfgs.run takes complex params.")
-    x0 = np.array(x0, float).ravel()
+    x0 = np.array(np.real(x0), float).ravel()
     box = None if bounds is None else _read_bounds(bounds, x0.size)
     lower, upper = box or (np.broadcast_to(-np.inf, x0.shape), np.broadcast_to(np.inf, x0.shape))
     x0, fixed = np.clip(x0, lower, upper), lower == upper
-    memory = None if maxcor is None else int(_number("maxcor", maxcor, 1))
+    memory = None if maxcor is None else int(min(_number("maxcor", maxcor, 1), max(x0.size, AMPLE_PAIRS), MOST_MEMORY))
     by_differences = not (callable(jac) or jac is True)
     limits = _read_limits(by_differences, **stopping)
 
@@ -210,14 +214,14 @@ def _number(name: str, value: Any, least: float = -math.inf) -> float:
 def _read_limits(
     by_differences: bool, ftol: Any = None, gtol: Any = None, maxfun: Any = None, maxiter: Any = None, maxls: Any = None
 ) -> Limits:
-    """SciPy takes a fractional budget, and a negative `gtol` to turn that test off."""
+    """SciPy takes a fractional or negative budget, and a negative `gtol` to turn that test off."""
     if ftol is not None and gtol is None:
         gtol = 0
     if maxfun is None:  # Central differences cost double, and must not fail a solve that fits SciPy's budget.
         maxfun = 45000 if by_differences else 15000
     return Limits(
-        maxiter=15000 if maxiter is None else np.ceil(_number("maxiter", maxiter, 0)),
-        maxfun=max(_number("maxfun", maxfun, 0), 1),
+        maxiter=15000 if maxiter is None else np.ceil(max(_number("maxiter", maxiter), 0)),
+        maxfun=max(_number("maxfun", maxfun), 1),
         maxls=20 if maxls is None else _number("maxls", maxls, 1),
         gtol=None if gtol is None else max(_number("gtol", gtol), 0),
         ftol=0 if ftol is None else _number("ftol", ftol, 0),
@@ -241,22 +245,24 @@ def _read_bounds(bounds: Any, size: int) -> Bounds:
     if (upper < lower).any():
         raise ValueError("An upper bound is less than the corresponding lower bound.")
     if not ((lower < math.inf) & (upper > -math.inf)).all():
-        raise ValueError("Each pair of bounds must have a finite number between them, and no NaN. None is no bound.")
+        raise ValueError("Each pair of bounds must have a finite number between them. None is no bound.")
     return np.broadcast_to(lower, size), np.broadcast_to(upper, size)
 
 
 def _read_side(side: Any, missing: float) -> np.ndarray:
-    if isinstance(side, np.ndarray) and side.dtype != object:
-        return side.astype(float)
-    ends = [end if isinstance(end, float | int) else missing if end is None else np.asarray(end).item() for end in side]
-    return np.array(ends, float)
+    """NaN stands for no bound, as None does."""
+    if not (isinstance(side, np.ndarray) and side.dtype != object):
+        side = [end if isinstance(end, float | int | None) else np.asarray(end).item() for end in side]
+    ends = np.array(side, float)
+    return np.where(np.isnan(ends), missing, ends)
 
 
 def _read_differences(jac: Any, eps: Any, relative: Any, bounds: Bounds, mapper: Any) -> Differences:
     """As in SciPy, `eps` is the step of the default scheme and `finite_diff_rel_step` that of a named one."""
-    named = isinstance(jac, str)
-    if jac not in ("2-point", "3-point", "cs") if named else np.ndim(jac) or jac:
-        raise ValueError(f'jac must be a function, True, None, "2-point", "3-point" or "cs", not {jac!r}.')
+    named = isinstance(jac, str) and jac in ("2-point", "3-point", "cs")
+    if not named and (np.ndim(jac) or jac):  # SciPy takes differences for anything that it does not know.
+        known = 'a function, True, None, "2-point", "3-point" or "cs"'
+        warnings.warn(f"jac={jac!r} is not {known}, and counts as None.", OptimizeWarning, stacklevel=4)
     name, step = ("finite_diff_rel_step", relative) if named else ("eps", eps)
     if step is not None:
         step = np.asarray(step, float)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,14 +74,21 @@ def _scalar(output: Any) -> Any:
 
 
 def _real(output: Any) -> float:
-    return float(output if isinstance(output, float) else _scalar(output))
+    return float(output if isinstance(output, float) else _real_part(_scalar(output)))
+
+
+def _real_part(numbers: Any) -> Any:
+    """SciPy takes a complex type, as from an expectation value, whose imaginary part is zero or rounding."""
+    if np.iscomplexobj(numbers) and np.any(np.imag(numbers)):
+        warnings.warn("The objective's imaginary part is discarded.", np.exceptions.ComplexWarning, stacklevel=2)
+    return np.real(numbers) if np.iscomplexobj(numbers) else numbers
 
 
 def _gradient(grad: Any, size: int, value: float) -> np.ndarray:
     if grad is None and not math.isfinite(value):
         return np.full(size, np.nan)
     array = np.asarray(grad)
-    if grad is None or array.dtype.kind == "c" or array.size != size:
+    if grad is None or array.size != size:
         found = "None" if grad is None else f"{array.dtype} with shape {array.shape}"
         raise ValueError(f"The gradient must hold {size} real numbers, one for each entry of x0, but is {found}.")
-    return array.astype(float).ravel()
+    return _real_part(array).astype(float).ravel()

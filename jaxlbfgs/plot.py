@@ -112,7 +112,7 @@ def path(
         extent: `(left, right, bottom, top)`. By default the path, with a margin.
         ax: The axes to draw on.
     """
-    layout, leaves, carried = split_params(params)
+    layout, leaves, carried = split_params(params, fixed=(fixed := options.get("fixed")))
     if layout.size != 2:
         raise ValueError(f"path draws problems in two unknowns, but params has {layout.size}. Try convergence.")
     if "callback" in options:
@@ -121,7 +121,7 @@ def path(
     result = run(fun, params, args, callback=lambda now: iterates.append(now.params), **options)
     lower, upper = _corners(options.get("bounds") or (None, None), layout)
     start = np.clip(_point(leaves, layout), lower, upper)
-    points = np.array([start, *(_point(split_params(iterate)[1], layout) for iterate in iterates)])
+    points = np.array([start, *(_point(split_params(iterate, fixed=fixed)[1], layout) for iterate in iterates)])
 
     if extent is None:
         spans = np.ptp(points, axis=0)

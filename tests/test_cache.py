@@ -165,7 +165,9 @@ def test_a_constant_is_not_read_through_the_array_of_an_earlier_call():
     def at(array, x):
         state = init(x)
         return call_compiled(
-            evaluate, trace_objective(jax.jit(lambda x: x @ array), state, (), False, "reverse"), state.x
+            evaluate,
+            trace_objective(WRAPPERS["scan"](jax.jit(lambda x: x @ array), None), state, (), False, "reverse"),
+            state.x,
         )
 
     first = np.ones(2)

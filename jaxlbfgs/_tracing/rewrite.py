@@ -11,7 +11,7 @@ from jax.extend.core.primitives import closed_call_p
 from jaxlbfgs._tracing.structure import RULES, structure
 from jaxlbfgs._vectors.layout import snapshot
 
-# Up to this many entries, an array that a nested `jit` closes over counts as code. Diffrax makes some on every trace.
+# Up to this many entries, a cache may keep its own copy of an array that cannot be taken out.
 SMALL_CONSTANT = 1024
 
 
@@ -20,7 +20,7 @@ def is_large(array: Any) -> bool:
 
 
 def hoist(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """A jaxpr that takes its constants as leading inputs, and their values. Large ones leave nested `jit`s too."""
+    """A jaxpr that takes its constants as leading inputs, and their values. Arrays leave nested `jit`s too."""
     inputs = {id(value): (variable, value) for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
     variables, values, equations = list(jaxpr.constvars), list(jaxpr.consts), list(jaxpr.eqns)
 
@@ -32,11 +32,17 @@ def hoist(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
         return inputs[id(value)][0]
 
     for i, equation in enumerate(equations):
-        if (body := _plain_body(equation)) is not None and any(map(is_large, structure(body).arrays)):
+        if (body := _plain_body(equation)) is not None and _has_data(body):
             body, constants = hoist(body)
             leading = map(variable_for, body.invars, constants)
             equations[i] = _call(equation, body).replace(invars=[*leading, *equation.invars])
     return jaxpr.replace(constvars=[], invars=[*variables, *jaxpr.invars], eqns=equations), values
+
+
+def _has_data(jaxpr: Jaxpr) -> bool:
+    """A jaxpr that is not understood keeps its key only while it stays the same object, so it is rarely rebuilt."""
+    found = structure(jaxpr)
+    return any(map(is_large if found.is_unique else np.ndim, found.arrays))
 
 
 def _plain_body(equation: JaxprEqn) -> Jaxpr | None:

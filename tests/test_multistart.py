@@ -101,7 +101,9 @@ def test_samples_fill_the_bounds_of_a_tree():
 
     point = {"x": jnp.zeros(2), "free": 1.5, "n": jnp.int32(2), "name": "kept"}
     bounds = ({"x": [0, 4], "free": 0, "n": None, "name": None}, {"x": [2, 6], "free": None, "n": None, "name": None})
-    found = multistart(fun, point, bounds=bounds, samples=8, key=KEY, has_aux=True, devices=one_device())
+    found = multistart(
+        fun, point, bounds=bounds, fixed={"n": True}, samples=8, key=KEY, has_aux=True, devices=one_device()
+    )
     assert_array_equal(np.sort(4 * found.starts["x"][:, 0]).astype(int), np.arange(8))
     assert (abs(found.starts["x"][:, 1] - 5) <= 1).all() and (found.starts["free"] == 1.5).all()
     assert_allclose(found.best.params["x"], [np.pi / 3, 5 * np.pi / 3], rtol=1e-6)

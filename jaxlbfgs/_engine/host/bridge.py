@@ -1,5 +1,6 @@
 """Call the host from a compiled program: once for all the lanes of any `vmap`, and with every array as it is."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ def on_host(function: Callable[..., Reply], ticket: Any, report: Report, *more: 
 
         def receive(*sent: Any) -> Reply:
             with jax.enable_x64(x64):  # This may be another thread, which a `with` around the solve does not reach.
-                return function(*structure.unflatten(decode(a) for decode, a in zip(decoders, sent, strict=True)))
+                return function(*jax.tree.unflatten(structure, map(operator.call, decoders, sent)))
 
         status = jax.ShapeDtypeStruct(report.status.shape, np.int32)
         reply = Reply(jax.ShapeDtypeStruct((), np.int32), status, jax.ShapeDtypeStruct((), np.float32))

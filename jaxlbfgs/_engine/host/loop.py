@@ -7,6 +7,7 @@ jitted function has a bar and a clock of its own.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ def run_eagerly(
     try:
         with session.interrupt, contextlib.closing(session):
             while evaluations:
-                evaluations = np.asarray(LOCKSTEP_EVALUATIONS if lockstep else evaluations, np.int32)
+                evaluations = np.int32(LOCKSTEP_EVALUATIONS) if lockstep else evaluations
                 output = None  # It is about to lose its arrays.
                 output, report = call_compiled(
                     job.stretch, objective, carry, shared, evaluations, None, donate=not has_callback
@@ -112,7 +113,8 @@ def _hand_over_batch(error: KeyboardInterrupt, result: Result, ticket: np.ndarra
     jax.block_until_ready(on_host(keep, ticket, Report(result.status, *[None] * 5), result).evaluations)
 
 
-class _Loop(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Loop:
     job: Job
     has_callback: bool
 

@@ -202,6 +202,19 @@ def test_a_small_kink_far_from_zero():
     assert_allclose(slopes(1000 + np.linspace(0.06, 3, 20), starts), 1, rtol=1e-5)
 
 
+@pytest.mark.x32
+def test_float32_resolves_nearly_collinear_columns_and_refuses_collinear_ones():
+    def first(y, design):
+        return jaxlbfgs.run(lambda w: jnp.sum((design @ w - y) ** 2), np.zeros(3)).params[0]
+
+    slope, rng = jit(jax.grad(first)), np.random.default_rng(0)
+    for y, a, b, c in rng.normal(size=(10, 4, 30)).astype(np.float32):
+        design = np.column_stack([a, a + 1e-3 * b, 100 * c])
+        exact = np.linalg.pinv(design.astype(float))[0]
+        assert_allclose(slope(y, design), exact, atol=0.01 * abs(exact).max())
+        assert np.isnan(slope(y, np.column_stack([a, 3 * a, c]))).all()
+
+
 def test_a_slow_linear_solve_goes_on_and_a_stagnant_one_gives_up():
     ones, b = np.ones(3000), np.random.default_rng(0).normal(size=3000)
 

@@ -23,6 +23,7 @@ Product = Callable[[Vector], Vector]
 Mode = Callable[[Program, Vector], Product]  # from the objective and a point to the exact product there
 
 STRETCH = 1.7  # A vector is scaled by this for a second product whose rounding and truncation differ from the first's.
+JITTER = 8  # Up to this many units in the last place move x enough to change all the rounding.
 
 
 def _forward(objective: Program, x: Vector) -> Product:
@@ -116,6 +117,9 @@ class Local:
             return jax.tree.map(lambda end: (end[0] - end[1]) / (2 * length).astype(end.dtype), ends)
 
         return derivative
+
+    def jitter(self, x: Vector) -> Vector:
+        return x * random_like(x) * (JITTER * self.eps)
 
     def nudge(self, point: Point) -> Vector:
         """A tiny move off the points where JAX's second derivatives are wrong.

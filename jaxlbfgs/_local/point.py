@@ -17,9 +17,9 @@ def zero_where(mask: Vector | None, v: Vector) -> Vector:
 
 
 def random_like(like: Vector) -> Vector:
-    """Normal numbers that are the same on every call."""
+    """Numbers between -1 and 1 that are the same on every call."""
     pairs = zip(jax.random.split(jax.random.key(0), len(like.blocks)), like.blocks, strict=True)
-    return like.full(0) + Vector(jax.random.normal(key, block.shape, block.dtype) for key, block in pairs)
+    return like.full(0) + Vector(jax.random.uniform(key, block.shape, block.dtype, -1, 1) for key, block in pairs)
 
 
 def at_bounds(box: Box, x: Vector) -> tuple[Vector, Vector]:

@@ -23,6 +23,7 @@ LEAST_TOLERANCE = 30  # in eps
 MOST_ERROR = 1e-3  # of u. In an ill-conditioned problem this asks for a residual below the tolerance.
 MOST_FLAT = 3  # The share of b that may lie along a flat direction, in sqrt(eps). Rounding puts some there.
 MOST_RESIDUAL = 1e-2  # when computed afresh, which rounding keeps above eps times the condition number
+MOST_STEADY_RESIDUAL, STEADY = 100, 3e-3  # A larger one will do if the curvature along u repeats to within this share.
 MOST_DRIFT = 0.3  # of a curvature, between two points that are equally good; more means that it is really zero
 FARTHEST, MOST_STEPS = 1e-3, 30  # The second point is up to this far from x: relative to x, and in Newton steps.
 NULL_SHARE = 1e-4  # of the largest entry of a null vector, below which an entry is the error of the solve
@@ -46,11 +47,13 @@ def linear_solver(local: Local, point: Point, minimum: Minimum, like_x: bool = F
     """Solves at `point`, none of which is differentiated. With `like_x`, only as accurate as a tolerance has made x."""
     state, units = local.state, local.units
     tolerances = TOLERANCE_RANGE if like_x and not state.problem.limits.default_rule else (TOLERANCE,) * 2
-    tolerance = jnp.maximum(jnp.clip(minimum.error, *tolerances), LEAST_TOLERANCE * float(jnp.finfo(units.dtype).eps))
+    tolerance = jnp.maximum(
+        jnp.clip(10 * minimum.error, *tolerances), LEAST_TOLERANCE * float(jnp.finfo(units.dtype).eps)
+    )
     goal = Goal(tolerance, most_iterations(state), MOST_ERROR)
     # Along a curved valley, the curvature is zero only at the exact minimum, and grows with the distance from it.
     away = (state.x - minimum.point.x) * jnp.fmin(jnp.maximum(FARTHEST / minimum.error, 1), MOST_STEPS)
-    nearby = local.box.project(point.x, point.x + zero_where(point.held, away))
+    nearby = local.box.project(point.x, point.x + zero_where(point.held, away + local.jitter(point.x)))
 
     @jax.jit  # Traced once, however many callers it has.
     def solve(b: Vector) -> Solution:
@@ -75,9 +78,11 @@ def linear_solver(local: Local, point: Point, minimum: Minimum, like_x: bool = F
         # The recursion's residual falls even where H is singular up to rounding, or up to the error in x. A
         # fresh residual shows the first, and the curvature along u at the nearby point shows the second.
         r = (b - product(u)) * units
-        solved = r.dot(r) <= max(MOST_RESIDUAL**2, local.eps) * scaled.dot(scaled)
-        drift = u.dot(local.hessian(point, nearby, STRETCH)(u)) / b.dot(u) - 1
-        return Solution(u * size, (reached & solved & (abs(drift) <= MOST_DRIFT)) | (scaled.dot(scaled) == 0))
+        squared = r.dot(r) / scaled.dot(scaled)
+        drift = abs(u.dot(local.hessian(point, nearby, STRETCH)(u)) / b.dot(u) - 1)
+        solved = (squared <= max(MOST_RESIDUAL**2, local.eps)) & (drift <= MOST_DRIFT)
+        solved |= (squared <= MOST_STEADY_RESIDUAL**2) & (drift <= STEADY)
+        return Solution(u * size, (reached & solved) | (scaled.dot(scaled) == 0))
 
     return solve
 

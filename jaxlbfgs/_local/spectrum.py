@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlbfgs._local.hessian import STRETCH, Local, Product
-from jaxlbfgs._local.point import Point, random_like, zero_where
+from jaxlbfgs._local.point import Point, zero_where
 from jaxlbfgs._local.solve import MOST_DRIFT, Solution
 from jaxlbfgs._vectors.record import record
 from jaxlbfgs._vectors.vector import Vector, contract
@@ -13,7 +13,6 @@ from jaxlbfgs._vectors.vector import Vector, contract
 BATCH = 32  # Hessian products taken at once, which bounds their memory.
 ROUNDING = 16  # An eigenvalue is uncertain by this many eps of the largest.
 MOST_SCATTER = 0.1  # of a curvature, when only the rounding changes; more means that it is really zero
-JITTER = 4  # Units in the last place by which x moves, to change the rounding.
 MOST_DOUBT = 0.1  # The share of a variance that may hang on eigenvalues that count as zero.
 
 
@@ -63,20 +62,22 @@ def decompose(local: Local, point: Point) -> tuple[Spectrum, jax.Array]:
     W = unit[:, None] * V * stretch[None, :]
     curvature, V = jnp.linalg.eigh(contract(times(product, W.T), W).T, symmetrize_input=False)
     W, squared_length = contract(W, V), contract(stretch**2, V * V)
-    rounding = ROUNDING * eps * largest * squared_length
+    resolution = ROUNDING * eps * largest
+    rounding = resolution * squared_length  # of the first eigenvalues, in the units of the second
 
     # A curvature that is really zero changes with the rounding, or along a curved valley with the distance from it.
     firm = curvature > eps**0.5 * largest * squared_length
     newton = vector(contract(W, jnp.where(firm, contract(point.reduced.ravel(), W) / curvature, 0)))
 
-    def measure(i: jax.Array) -> jax.Array:
-        moved = zero_where(point.held, x * random_like(x) * (JITTER * eps * (2 * i - 1)) - newton * i)
+    def measure(shares: jax.Array) -> jax.Array:
+        moved = zero_where(point.held, local.jitter(x) * shares[0] - newton * shares[1])
         return (times(local.hessian(point, local.box.project(x, x + moved), STRETCH), W.T) * W.T).sum(1)
 
-    again = lax.map(measure, jnp.arange(2, dtype=x.dtype))
-    scatter, drift = abs(again / curvature[None] - 1)
+    again = lax.map(measure, jnp.array([[1, 0], [-1, 0], [2, 1]], x.dtype))
+    changes = abs(again / curvature[None] - 1)
+    scatter, drift = changes[:2].max(0), changes[2]
     flat = (scatter > MOST_SCATTER) | (drift > jnp.where(curvature > rounding, MOST_DRIFT, MOST_SCATTER))
-    flat = jnp.where(curvature < -rounding, drift > MOST_DRIFT, flat | (curvature <= ROUNDING * eps * largest))
-    most = jnp.maximum(jnp.maximum(abs(curvature), abs(again).max(0)), rounding)
+    flat = jnp.where(curvature < -rounding, drift > MOST_DRIFT, flat | (curvature <= resolution))
+    most = jnp.maximum(jnp.maximum(abs(curvature), abs(again).max(0)), resolution)
     spectrum = Spectrum(jnp.where(free[:, None], W, 0), jnp.where(flat, 0, 1 / curvature), jnp.where(flat, 1 / most, 0))
     return spectrum, ((flat | (curvature > 0)) & jnp.isfinite(again).all(0)).all()

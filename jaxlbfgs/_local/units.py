@@ -23,7 +23,8 @@ def row_norms(product: Product, units: Vector, round: jax.Array | int, samples: 
     noise = random_like(units)
 
     def sample(i: jax.Array) -> Vector:
-        return abs(product(units * each(jnp.sin, noise * (100 + 10 * i))) * units)
+        weights = each(lambda z: 2 * (z - jnp.round(z)), noise * (100 + 10 * i))  # uniform, and cheaper than a new draw
+        return abs(product(units * weights) * units)
 
     return each(lambda rows: rows.mean(0), map_rows(sample, jnp.arange(samples) + samples * round))
 

@@ -13,7 +13,7 @@ class Collective(NamedTuple):
     kind: str
     bytes: int  # of its result, on each device
     in_loop: bool
-    restart: bool  # in the branch that only the first evaluation takes, and the one after a stall
+    check: bool  # in the branch that only the first evaluation and the check take
 
 
 def collectives(compiled) -> list[Collective]:
@@ -26,8 +26,8 @@ def collectives(compiled) -> list[Collective]:
             if match := _COLLECTIVE.search(line):
                 shapes = re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", match[1])
                 size = sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in shapes)
-                restart = "/restart/" in match[3] and loops + branches > 1
-                seen.append(Collective(match[2], size, loops > 0, restart))
+                check = "/check/" in match[3] and loops + branches > 1
+                seen.append(Collective(match[2], size, loops > 0, check))
             for callee in set(re.findall(r"%([\w.\-]+)", line)) & found.keys():
                 seen += visit(callee, loops + (" while(" in line), branches + (" conditional(" in line))
         return seen
@@ -37,4 +37,4 @@ def collectives(compiled) -> list[Collective]:
 
 def per_iteration(compiled) -> list[Collective]:
     """Those that an ordinary trip of the solver's loop can run, the objective's included."""
-    return [one for one in collectives(compiled) if one.in_loop and not one.restart]
+    return [one for one in collectives(compiled) if one.in_loop and not one.check]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlbfgs._engine.batches.batch import advance
-from jaxlbfgs._method import access
+from jaxlbfgs._method import access, lifecycle
 from jaxlbfgs._method.state import Aux, State
 from jaxlbfgs._method.transition import transition
 from jaxlbfgs._problem import fixed
@@ -114,9 +114,9 @@ def step(
 ) -> State:
     """Take one iteration, with as many evaluations as its line search needs.
 
-    `fun` and `args` must define the same objective at every step, because the state remembers the value and
-    gradient at its iterate. After changing them, call `state = init(state)`. The keywords are those of `run`
-    and `tell`.
+    The state remembers the value and gradient at its iterate, so after changing `fun` or `args` in mid-solve, call
+    `state = init(state)`. A solve that has ended is evaluated once more, and goes on only if the objective is new.
+    The keywords are those of `run` and `tell`.
     """
     require_single(state, "state")
     objective = trace_objective(fun, state, args, has_aux, gradient)
@@ -126,4 +126,7 @@ def step(
 
 
 def _step(objective: Program, state: State) -> State:
-    return advance(objective, state, access.summary(state).iterations + 1, jnp.int32(UNLIMITED)).state
+    before, (state, had_ended) = access.summary(state), lifecycle.question(state)
+    state = advance(objective, state, before.iterations + 1, jnp.int32(UNLIMITED)).state
+    after = access.summary(state)
+    return lifecycle.uncounted(state, had_ended & (after.evaluations == before.evaluations + 1) & state.done)

@@ -31,6 +31,7 @@ def run(
     memory: int | None = None,
     line_search: str | None = None,
     scale: PyTree = None,
+    max_step: PyTree = None,
     precondition: Callable[[PyTree], PyTree] | None = None,
     gtol: Any = None,
     ftol: Any = None,
@@ -63,6 +64,7 @@ def run(
         memory: The number of pairs that "lbfgs" keeps. By default it follows the size, and is 10 when large.
         line_search: "wolfe" (the default) or "armijo".
         scale: The typical magnitude of each parameter, a scalar or a pytree prefix.
+        max_step: No evaluation moves an unknown further than this from the iterate. A scalar or a pytree prefix.
         precondition: A function from a pytree `v` to an approximate inverse Hessian times `v`.
         gtol: Stop when the max-norm of the projected gradient is at most this.
         ftol: Stop when one iteration's decrease is at most `ftol * max(abs(value), 1)`. Giving `gtol` or
@@ -94,6 +96,7 @@ def run(
         memory=memory,
         line_search=line_search,
         scale=scale,
+        max_step=max_step,
         precondition=precondition,
         gtol=gtol,
         ftol=ftol,

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlbfgs._method import diagonal
-from jaxlbfgs._method.state import State
+from jaxlbfgs._method.findings import Findings
+from jaxlbfgs._method.state import Phase, State
 from jaxlbfgs._method.transition import preconditioner
 from jaxlbfgs._vectors.vector import Vector, each, select
 
@@ -37,7 +38,7 @@ class Remaining(NamedTuple):
 def summary(state: State) -> Summary:
     now = state.scalars
     counts = now.iterations, now.evaluations, now.non_finite
-    return Summary(now.status, now.value, now.watch.first, now.gradient_norm, *counts)
+    return Summary(now.status, now.value, now.progress.first_value, now.gradient_norm, *counts)
 
 
 def next_point(state: State) -> Vector:
@@ -45,41 +46,38 @@ def next_point(state: State) -> Vector:
     return state.trial
 
 
-def noise_floor(state: State) -> jax.Array:
-    """By how much rounding and noise change the value near x."""
-    return state.problem.layout.eps * jnp.abs(state.scalars.value) + state.scalars.watch.noise
-
-
 def remaining(state: State) -> Remaining:
     now = state.scalars
-    decrease = jnp.abs(now.search.slope)
-    # A probe is far too long on purpose, and the step that stalled may be too short. This is their geometric mean.
-    share = jnp.where(now.watch.stalls > 0, jnp.fmin(jnp.sqrt(now.watch.promise / decrease), 1), 1)
-    step = state.direction.astype(state.x.dtype) * (share * now.length)
-    return Remaining(step, share * decrease, state.model.pairs > 0)
+    step = state.direction.astype(state.x.dtype) * now.length * state.units
+    return Remaining(step, jnp.abs(now.search.slope), now.is_in(Phase.DESCEND) & (state.model.pairs > 0))
+
+
+def findings(state: State) -> Findings:
+    """What the latest check measured."""
+    return state.findings.open()
+
+
+def inert(state: State) -> Vector:
+    """The unknowns on which the latest check found that f does not depend."""
+    return state.workspace.inert
 
 
 def units(state: State) -> Vector:
     """The unknowns' units, up to a common factor: the root of the model's diagonal of the inverse Hessian."""
-    return each(jnp.sqrt, state.model.D.astype(state.x.dtype))
-
-
-def units_are_guessed(state: State) -> jax.Array:
-    """After a late stall the solver has swapped its model for a guess from the sizes of x."""
-    return state.model.pairs < state.scalars.iterations // 2
+    return state.units * each(jnp.sqrt, state.model.D.astype(state.x.dtype))
 
 
 def inverse_hessian(state: State, v: Vector) -> Vector:
     """The model's product on the variables that are not at a wall."""
     box, model = state.problem.box, state.model
     v = box.off_walls(state.x, v)
-    size = v.max_abs()
+    size = (v * state.units).max_abs()
     size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
-    product = model.apply((v / size).astype(state.direction.dtype), preconditioner(state.problem))
+    scaled = (v * state.units / size).astype(state.direction.dtype)
+    product = model.apply(scaled, preconditioner(state.problem, state.units)).astype(v.dtype)
     # Without a pair, the gain and the diagonal have arbitrary sizes.
-    product, known = product.astype(v.dtype), model.pairs > 0
-    initial = v if state.problem.precondition is None else product * size
-    return box.off_walls(state.x, select(known, product * (model.gain * size), initial))
+    initial = v if state.problem.precondition is None else product * size * state.units
+    return box.off_walls(state.x, select(model.pairs > 0, product * (model.gain * size) * state.units, initial))
 
 
 def hessian_preconditioner(state: State) -> Callable[[Vector], Vector]:
@@ -87,13 +85,15 @@ def hessian_preconditioner(state: State) -> Callable[[Vector], Vector]:
 
     Of a large L-BFGS model it is only the initial matrix: see `benchmarks/derivatives.py`.
     """
-    problem, given, like = state.problem, preconditioner(state.problem), state.model.D
+    problem, like = state.problem, state.model.D
+    given = preconditioner(problem, state.units)
+    scale = state.units / state.units.max_abs()
     if problem.memory is not None and problem.layout.size > MOST_PER_PAIR * problem.memory:
-        return lambda v: diagonal.apply(like.astype(v.dtype), v, given)
+        return lambda v: diagonal.apply(like.astype(v.dtype), v * scale, given) * scale
     linear = None if given is None else _declared_linear(given)
     # Linearising does once, here, all the work that does not depend on `v`.
     apply = jax.linearize(lambda v: state.model.apply(v, linear), like.full(1))[1]
-    return lambda v: apply(v.astype(like.dtype)).astype(v.dtype)
+    return lambda v: apply((v * scale).astype(like.dtype)).astype(v.dtype) * scale
 
 
 def _declared_linear(function: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:

@@ -93,6 +93,18 @@ class Box(NamedTuple):
             return d
         return each(lambda w, g, d: jnp.where(w & (jnp.sign(g) * d >= 0), 0, d), self.at_wall(x), reduced, d)
 
+    def inward(self, x: Vector, g: Vector, v: Vector) -> Vector:
+        """`v`, with zeros for the variables that a wall holds, and turned so that those at other walls can leave."""
+        if self.is_free:
+            return v
+
+        def turned(v: jax.Array, r: jax.Array, g: jax.Array, walled: jax.Array, above: jax.Array) -> jax.Array:
+            sign = jnp.where(g == 0, jnp.where(above, -1, 1), -jnp.sign(r))
+            return jnp.where(walled, sign * jnp.abs(v), v)
+
+        slope = g if self.l1 is None else abs(g) + self.l1
+        return each(turned, v, self.reduce(x, g), slope, self.at_wall(x), self._exits(x)[1])
+
     def off_walls(self, x: Vector, v: Vector) -> Vector:
         """`v`, with zeros for the variables at a wall."""
         return v if self.is_free else each(lambda w, v: jnp.where(w, 0, v), self.at_wall(x), v)

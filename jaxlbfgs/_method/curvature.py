@@ -1,8 +1,8 @@
 """What every curvature model takes and offers.
 
-Models work on vectors of moderate size, whatever the units of x and f: the step, the gradient and its change
-are divided by scalars that the state keeps. That makes the method independent of the scale of f, keeps squares
-from overflowing, and lets a float64 solve hold its history in float32.
+Models work on vectors of moderate size, whatever the units of x and f: they see the unknowns divided by the
+state's `units`, and the step, the gradient and its change divided by scalars. That makes the method independent of the
+scale of f, keeps squares from overflowing, and lets a float64 solve hold its history in float32.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ REMAINDER = 1e-4
 
 
 class Gradient(NamedTuple):
-    """The reduced gradient at the point just evaluated, which is `unit * g`."""
+    """The reduced gradient in the scaled unknowns, which is `unit * g`."""
 
     g: Vector
     unit: jax.Array  # its max-norm, or 1 if that is zero
@@ -41,14 +41,8 @@ class Pair(NamedTuple):
     sg: jax.Array  # s . Gradient.g
     sDs: jax.Array  # s . s / D, for the model's diagonal D
     yDy: jax.Array  # y . D y, or y . precondition(y)
-    lag: jax.Array  # the usual |g| / |y|, entry by entry: `odd_units` explains it
-    slight: jax.Array  # whether the step could lower f only by very little
-    usable: jax.Array  # whether it comes from an accepted step, and has positive curvature
-
-    @property
-    def condition(self) -> jax.Array:
-        """The Hessian's condition number, in the metric of D, is at least this (Kantorovich's inequality)."""
-        return (self.sDs / self.sy) * (self.yDy / self.sy)
+    usable: jax.Array  # whether the model is to learn from it, which needs positive curvature
+    scales: jax.Array  # whether the diagonal is to learn too
 
 
 class Model(Protocol):
@@ -63,16 +57,16 @@ class Model(Protocol):
 
     @property
     def pairs(self) -> jax.Array:
-        """How many pairs were learnt since the last `forget`. At zero, `gain` means nothing."""
+        """How many pairs were learnt since the last `forget`."""
 
     def update(self, moved: jax.Array, pair: Pair, gradient: Gradient, precondition: Preconditioner) -> Self:
         """If the iterate has `moved` to the point just evaluated, take note, and learn from a usable pair."""
 
-    def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
-        """If `condition` holds, start again from a diagonal matrix."""
+    def forget(self, condition: jax.Array, gain: jax.Array) -> Self:
+        """If `condition` holds, start again from the identity times `gain`."""
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
-        """`-H g / (gain * stretch)`, for the gradient last given to `update`, and an initial matrix times `stretch`."""
+    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
+        """`-H g / gain`, for the gradient last given to `update`."""
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         """`H v / gain`, for any `v`."""

@@ -11,7 +11,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import diagonal, odd_units
+from jaxlbfgs._method import diagonal
 from jaxlbfgs._method.curvature import Conjugation, Gradient, Pair, Preconditioner
 from jaxlbfgs._vectors.control import together
 from jaxlbfgs._vectors.record import record
@@ -46,18 +46,17 @@ class Bfgs:
         return cls(identity, jnp.zeros_like(identity), D.full(0), D.full(0), scalar(0), jnp.int32(0), D, scalar(1))
 
     def update(self, moved: jax.Array, pair: Pair, gradient: Gradient, precondition: Preconditioner) -> Self:
-        conjugation, lesson = together(
+        conjugation, scaling = together(
             (
                 Conjugation.of(pair, self.weight, *sums(pair.s * self.y, self.s * pair.y)),
-                diagonal.Lesson.of(pair, self.pairs, self.gain, precondition),
+                diagonal.DiagonalUpdate.of(pair, self.pairs, self.gain, precondition),
             )
         )
         s, y = conjugation.apply(pair, self.s, self.y)
-        rescale = self._growth(pair, precondition) * self.gain / lesson.gain
+        rescale = self._growth(pair, precondition) * self.gain / scaling.gain
         weight = jnp.where(pair.usable, pair.weight, 0)
         Cy = _times(self.C, y) * rescale
-        u = s * ((weight / lesson.gain + y.dot(Cy)) / 2) - Cy
-        D = lesson.teach(self.D, pair, precondition)
+        u = s * ((weight / scaling.gain + y.dot(Cy)) / 2) - Cy
         return replace(
             self,
             V=self.V - _outer(_times(self.V, y), s),
@@ -66,8 +65,8 @@ class Bfgs:
             y=select(moved, y, self.y),
             weight=jnp.where(moved, weight, self.weight),
             pairs=self.pairs + pair.usable.astype(jnp.int32),
-            D=odd_units.wake(D, moved & (self.pairs > 0), pair, gradient, precondition),
-            gain=lesson.gain,
+            D=scaling.apply(self.D, pair, precondition),
+            gain=scaling.gain,
         )
 
     def _growth(self, pair: Pair, precondition: Preconditioner) -> jax.Array:
@@ -78,17 +77,14 @@ class Bfgs:
         factor = pair.weight / self.gain * pair.sy / yHy
         return jnp.sqrt(jnp.where(pair.usable & (factor > 1) & (factor < jnp.inf), factor, 1))
 
-    def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
-        return select(condition, self.empty(diagonal), self)
+    def forget(self, condition: jax.Array, gain: jax.Array) -> Self:
+        return select(condition, replace(self.empty(self.D.full(1)), gain=gain), self)
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
-        return -(self._unexplored(gradient.g, precondition) + _times(self.C, gradient.g) * (1 / stretch))
+    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
+        return -self.apply(gradient.g, precondition)
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
-        return self._unexplored(v, precondition) + _times(self.C, v)
-
-    def _unexplored(self, v: Vector, precondition: Preconditioner) -> Vector:
-        return _times(self.V.T, diagonal.apply(self.D, _times(self.V, v), precondition))
+        return _times(self.V.T, diagonal.apply(self.D, _times(self.V, v), precondition)) + _times(self.C, v)
 
 
 @record
@@ -128,13 +124,13 @@ class Sr1:
         used = pair.usable & (jnp.abs(ry) > max(SKIP, 100 * float(jnp.finfo(r.dtype).eps)) * size)
         return replace(model, C=jnp.where(used, model.C + _outer(r, r / ry), model.C))
 
-    def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
-        return select(condition, self.empty(diagonal), self)
+    def forget(self, condition: jax.Array, gain: jax.Array) -> Self:
+        return replace(select(condition, self.empty(self.D.full(1)), self), safe=self.safe.forget(condition, gain))
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
-        own, safe = -self.apply(gradient.g, precondition), self.safe.direction(gradient, precondition, stretch)
+    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
+        own, safe = -self.apply(gradient.g, precondition), self.safe.direction(gradient, precondition)
         expected, safely = sums(-own * gradient.g, -safe * gradient.g)
-        return select((stretch == 1) & (expected * TRUST > safely) & (expected < TRUST * safely), own, safe)
+        return select((expected * TRUST > safely) & (expected < TRUST * safely), own, safe)
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         return diagonal.apply(self.first, v, precondition) * self.level + _times(self.C, v)

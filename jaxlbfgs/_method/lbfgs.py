@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlbfgs._method import diagonal, odd_units
+from jaxlbfgs._method import diagonal
 from jaxlbfgs._method.curvature import Conjugation, Gradient, Pair, Preconditioner
 from jaxlbfgs._vectors import vector
 from jaxlbfgs._vectors.control import together
@@ -57,10 +57,10 @@ class Lbfgs:
         newest = self._slot(memory - 1)
         weight0 = entry(self.weights, newest)
         s_y0 = -weight0 * entry(self.Sg, newest) / pair.length  # since s = -H g, and H maps y0 to s0
-        conjugation, lesson = together(
+        conjugation, scaling = together(
             (
                 Conjugation.of(pair, weight0, s_y0, entry(Sy, newest)),
-                diagonal.Lesson.of(pair, self.pairs, self.gain, precondition),
+                diagonal.DiagonalUpdate.of(pair, self.pairs, self.gain, precondition),
             )
         )
         s, y = conjugation.apply(pair, vector.row(self.S, newest), vector.row(self.Y, newest))
@@ -71,28 +71,27 @@ class Lbfgs:
         written = (slots == self.head) & moved
         on_y0 = jnp.where(slots == newest, 1, entry(self.R, newest, axis=1))
         column = jnp.where(pair.usable & (self.weights > 0), (Sy - conjugation.less_y * on_y0) * conjugation.norm, 0)
-        D = lesson.teach(self.D, pair, precondition)
         return replace(
             self,
             S=vector.write_row(self.S, self.head, s, moved),
             Y=vector.write_row(self.Y, self.head, y, moved),
             head=jnp.where(pair.usable, self._slot(1), self.head),
             pairs=self.pairs + pair.usable.astype(jnp.int32),
-            D=odd_units.wake(D, moved & (self.pairs > 0), pair, gradient, precondition),
-            gain=lesson.gain,
+            D=scaling.apply(self.D, pair, precondition),
+            gain=scaling.gain,
             R=jnp.where(written[:, None], 0, jnp.where(written[None, :], column[:, None], self.R)),
             weights=jnp.where(written, jnp.where(pair.usable, pair.weight, 0), self.weights),
             Sg=jnp.where(written, jnp.where(pair.usable, sg, 0), jnp.where(moved, Sg, self.Sg)),
         )
 
-    def forget(self, condition: jax.Array, diagonal: Vector) -> Self:
+    def forget(self, condition: jax.Array, gain: jax.Array) -> Self:
         # Any head would do. But with a new one, XLA does not hold copies of rows in memory during a restart.
         head, pairs, R, weights = (jnp.where(condition, 0, a) for a in (self.head, self.pairs, self.R, self.weights))
-        return replace(self, head=head, pairs=pairs, D=select(condition, diagonal, self.D), R=R, weights=weights)
+        D, gain = select(condition, (self.D.full(1), gain), (self.D, self.gain))
+        return replace(self, head=head, pairs=pairs, D=D, gain=gain, R=R, weights=weights)
 
-    def direction(self, gradient: Gradient, precondition: Preconditioner, stretch: jax.Array) -> Vector:
-        stretched = replace(self, gain=self.gain * stretch)
-        return -stretched._two_loop(gradient.g, self.Sg / gradient.unit, self.R, precondition)
+    def direction(self, gradient: Gradient, precondition: Preconditioner) -> Vector:
+        return -self._two_loop(gradient.g, self.Sg / gradient.unit, self.R, precondition)
 
     def apply(self, v: Vector, precondition: Preconditioner) -> Vector:
         exact = jax.vmap(lambda y: vector.project(self.S, y), out_axes=1)(self.Y)

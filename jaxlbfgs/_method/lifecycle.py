@@ -11,10 +11,11 @@ import numpy as np
 from jaxlbfgs._method import line_search
 from jaxlbfgs._method.curvature import Model
 from jaxlbfgs._method.dense import Bfgs, Sr1
+from jaxlbfgs._method.findings import Findings, Workspace
 from jaxlbfgs._method.lbfgs import Lbfgs
-from jaxlbfgs._method.stalls import Watch
-from jaxlbfgs._method.state import Aux, Problem, Scalars, State, Trace
-from jaxlbfgs._method.status import Status
+from jaxlbfgs._method.progress import Progress
+from jaxlbfgs._method.state import Aux, Phase, Problem, Scalars, State, Trace
+from jaxlbfgs._method.status import Status, is_converged
 from jaxlbfgs._vectors.control import Bundle
 from jaxlbfgs._vectors.vector import Vector, place, scalar, select
 
@@ -34,17 +35,34 @@ def first_state(problem: Problem, x: Vector, status: jax.Array, aux: Aux, trace:
         gradient_norm=unknown,
         length=one,
         descent=one,
-        reach=one,
         search=line_search.start(unknown, unknown, one),
-        watch=Watch.start(unknown, unknown),
+        progress=Progress.start(unknown, unknown),
+        phase=jnp.int32(Phase.START),
         iterations=zero,
         evaluations=zero,
         non_finite=zero,
         status=status,
-        unverified=jnp.bool_(True),
-        restarting=jnp.bool_(False),
+        resuming=jnp.bool_(True),
+        standing=jnp.int32(Status.RUNNING),
     )
-    return place(State(problem, x, x.full(0), aux, diagonal.full(0), x, _model(problem, diagonal), scalars, trace), x)
+    model, workspace = _model(problem, diagonal), Workspace(x.full(0), x.full(0), x.full(False, bool))
+    return place(
+        State(
+            problem,
+            x,
+            x.full(0),
+            aux,
+            diagonal.full(0),
+            x,
+            model,
+            x.full(1),
+            Bundle.of(Findings.start()),
+            workspace,
+            scalars,
+            trace,
+        ),
+        x,
+    )
 
 
 def _model(problem: Problem, diagonal: Vector) -> Model:
@@ -56,8 +74,10 @@ def _model(problem: Problem, diagonal: Vector) -> Model:
 def resumed_state(state: State, problem: Problem, status: jax.Array, same_box: jax.Array, trace: Trace | None) -> State:
     """`state` on `problem`, asking for an evaluation at its iterate, since the objective may have changed."""
     now = state.scalars
-    value = jnp.where(same_box & (now.status != Status.NOT_FINITE.value), now.value, jnp.nan)
-    now = now._replace(value=value, status=status, unverified=jnp.bool_(True))
+    phase = jnp.where(same_box & (now.status != Status.NOT_FINITE.value), now.phase, Phase.START.value)
+    stands = (now.status == Status.CONVERGED.value) & problem.limits.default_rule
+    standing = jnp.where(stands, now.status, Status.RUNNING.value)
+    now = now._replace(phase=phase, status=status, resuming=jnp.bool_(True), standing=standing)
     x = problem.box.clip(state.x)
     return place(replace(state, problem=problem, x=x, trial=x, scalars=now, trace=trace), x)
 
@@ -67,12 +87,30 @@ def reopen(state: State, x: Vector, condition: jax.Array | bool = True) -> State
     """If `condition` holds, ask for a new evaluation at `x`, and keep the history. A solve that has ended goes on."""
     now = state.scalars
     status = jnp.where(now.status == Status.INVALID_INPUT.value, now.status, Status.RUNNING.value)
-    moved = replace(state, x=x, scalars=now._replace(restarting=jnp.zeros_like(now.restarting)))
+    moved = replace(state, x=x)
     resumed = resumed_state(moved, state.problem, status, jnp.bool_(False), state.trace)
     x, trial, now = select(
         jnp.asarray(condition), (resumed.x, resumed.trial, resumed.scalars), (state.x, state.trial, now)
     )
     return replace(state, x=x, trial=trial, scalars=now)
+
+
+def question(state: State) -> tuple[State, jax.Array]:
+    """If the solve has ended on its own, ask for an evaluation at its iterate, and say so.
+
+    Its status stands unless that evaluation shows a new objective.
+    """
+    now = state.scalars
+    failures = jnp.int32([Status.PRECISION_LIMIT, Status.LINE_SEARCH_FAILED, Status.DIVERGED])
+    ended = is_converged(now.status) | (now.status == failures).any()
+    asked = now._replace(status=jnp.int32(Status.RUNNING), resuming=jnp.bool_(True), standing=now.status)
+    return replace(state, scalars=select(ended, asked, now)), ended
+
+
+def uncounted(state: State, condition: jax.Array) -> State:
+    """`state`, without its latest evaluation in the count if `condition` holds."""
+    now = state.scalars
+    return replace(state, scalars=now._replace(evaluations=now.evaluations - condition.astype(jnp.int32)))
 
 
 def halt(state: State, status: Any, instead_of: Any = Status.RUNNING.value) -> State:

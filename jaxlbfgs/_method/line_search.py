@@ -16,21 +16,24 @@ from jaxlbfgs._vectors.vector import scalar, select
 MARGIN = 0.1  # Trials keep this fraction of a bracket from its ends, so that it always shrinks...
 FIRST_MARGIN = 0.01  # ...but a first step may be wrong by orders of magnitude.
 LEAST_GROWTH = 2.0  # of the step, before the minimum is bracketed
+MOST_GROWTH = 1e4  # where f is quadratic as far as the trial can tell...
+SAFE_GROWTH = 4.0  # ...and where it is not
 LONGEST = 1e30  # A step beyond this would soon overflow float32.
 BENT = 1e-3  # A path whose first-order change of f differs this much from a straight one's has met a wall.
+NARROW = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
+LEAP = 0.2  # A guessed step whose mismatch is this share of its first-order decrease may have left the basin.
+MOST_LEAPS = 6  # If steps that are ever shorter still look so, f is rough at x.
 
 
 class Rules(NamedTuple):
-    decrease: Any = 1e-4  # c1 and c2 of the Wolfe conditions: loose, so that t = 1 usually passes.
-    curvature: Any = 0.99
-    most_growth: Any = 10.0
-    narrow: Any = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
-    wolfe: bool = True
+    decrease: Any  # c1 and c2 of the Wolfe conditions
+    curvature: Any
+    wolfe: bool
 
-    def blind(self, condition: jax.Array) -> Rules:
-        """Where no curvature is known, the step is a guess: it may be far too short, or land on a plateau."""
-        decrease, growth = jnp.where(condition, 0.1, self.decrease), jnp.where(condition, 100, self.most_growth)
-        return self._replace(decrease=scalar(decrease), most_growth=scalar(growth))
+    @staticmethod
+    def of(name: str, guessed: jax.Array) -> Rules:
+        """The model's step should usually pass. A `guessed` one may be far too short, or land on a plateau."""
+        return Rules(scalar(jnp.where(guessed, 0.1, 1e-4)), scalar(jnp.where(guessed, 0.9, 0.99)), name == "wolfe")
 
 
 class Sample(NamedTuple):
@@ -45,6 +48,7 @@ class Search(NamedTuple):
     low: Sample  # the furthest trial that lowered phi and still led downhill, or t = 0
     high: Sample  # the nearest trial beyond the minimum; its step is infinite until there is one
     trials: jax.Array
+    capped: jax.Array  # whether `max_step` has shortened the pending trial
 
 
 class Trial(NamedTuple):
@@ -53,6 +57,7 @@ class Trial(NamedTuple):
     value: jax.Array  # NaN unless both it and the gradient are finite
     slope: jax.Array
     predicted: jax.Array  # the first-order change of f from the base to the trial
+    mismatch: jax.Array  # by how much the change of f differs from that of a quadratic with these gradients
     base: jax.Array  # phi(0)
     blur: jax.Array  # Values this close say nothing about the shape of phi.
     slack: jax.Array  # how far above `base` a step may end: as much, unless that would pass the best value so far
@@ -62,7 +67,7 @@ class Trial(NamedTuple):
 
 def start(value: jax.Array, slope: jax.Array, step: jax.Array) -> Search:
     high = Sample(scalar(jnp.inf), scalar(jnp.inf), scalar(0))
-    return Search(step, slope, Sample(scalar(0), value, slope), high, jnp.int32(0))
+    return Search(step, slope, Sample(scalar(0), value, slope), high, jnp.int32(0), jnp.bool_(False))
 
 
 def _decreases(search: Search, trial: Trial, rules: Rules) -> tuple[jax.Array, jax.Array]:
@@ -86,15 +91,16 @@ def accepts(search: Search, trial: Trial, rules: Rules) -> jax.Array:
     # Past a wall the path has kinks, and need not have a flat point.
     bent = (trial.slope > 0) & (trial.predicted > (1 - BENT) * search.step * search.slope)
     best = (trial.value < trial.base) & (trial.last | (_is_settled(search, trial) & (trial.value <= search.low.value)))
-    passed = (decreased & flat) | (sufficient & (bent | (not rules.wolfe)))
+    passed = (
+        (decreased & flat) | (sufficient & (bent | (not rules.wolfe))) | (decreased & search.capped & (trial.slope < 0))
+    )
     return (passed & (trial.value <= search.low.value + trial.slack)) | best  # not on a plateau beyond a dip
 
 
-def unexplained(search: Search, trial: Trial) -> jax.Array:
-    """The change of phi, if the step is too short for its slopes to have caused it, and otherwise zero."""
-    change = jnp.abs(trial.value - trial.base)
-    explained = jnp.maximum(jnp.abs(trial.predicted), jnp.abs(trial.slope * search.step))
-    return jnp.where((search.trials > 0) & (change > 100 * explained), change, 0)  # A first trial may cross a hill.
+def has_leapt(search: Search, trial: Trial) -> jax.Array:
+    """Whether a guessed step lowered f in a way that does not fit the slopes, as it would in another basin."""
+    unfit = trial.mismatch > LEAP * jnp.abs(trial.predicted) + trial.blur
+    return unfit & (trial.value < trial.base) & (search.low.step == 0) & (search.trials < MOST_LEAPS)
 
 
 def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array]:
@@ -112,14 +118,16 @@ def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array
     high = high._replace(step=jnp.where(clipped, reached, high.step))
 
     # A search that must end returns to its best trial, whose gradient was not kept.
-    narrow, bracketed = low.step > (1 - rules.narrow) * high.step, jnp.isfinite(high.step)
+    narrow, bracketed = low.step > (1 - NARROW) * high.step, jnp.isfinite(high.step)
     retreat = (narrow | (trial.remaining == 1)) & bracketed & (low.value < trial.base)
     failed = _is_settled(search, trial) | (narrow & ~retreat)
 
     step = jnp.where(
-        bracketed, _interpolate(low, high, trial.blur, search.trials), _extrapolate(search.low, sample, rules)
+        bracketed, _interpolate(low, high, trial.blur, search.trials), _extrapolate(search.low, sample, trial)
     )
-    return Search(jnp.where(retreat, low.step, step), search.slope, low, high, search.trials + 1), failed
+    return search._replace(
+        step=jnp.where(retreat, low.step, step), low=low, high=high, trials=search.trials + 1
+    ), failed
 
 
 def _cubic(a: Sample, b: Sample) -> jax.Array:
@@ -131,10 +139,16 @@ def _cubic(a: Sample, b: Sample) -> jax.Array:
     return b.step - width * (b.slope + root - z) / (b.slope - a.slope + 2 * root)
 
 
-def _extrapolate(before: Sample, trial: Sample, rules: Rules) -> jax.Array:
-    secant = trial.step + (trial.step - before.step) * trial.slope / (before.slope - trial.slope)
-    secant = jnp.where(trial.slope > before.slope, secant, jnp.inf)
-    return jnp.clip(secant, LEAST_GROWTH * trial.step, rules.most_growth * trial.step)
+def _extrapolate(before: Sample, last: Sample, trial: Trial) -> jax.Array:
+    """Towards the zero of the slope, as far as f should stay quadratic.
+
+    The mismatch grows as the cube of the step, so this is where it would catch up with the first-order decrease.
+    """
+    secant = last.step + (last.step - before.step) * last.slope / (before.slope - last.slope)
+    secant = jnp.where(last.slope > before.slope, secant, jnp.inf)
+    trusted = jnp.sqrt(jnp.abs(trial.predicted) / trial.mismatch)
+    least = jnp.where(jnp.abs(trial.predicted) > trial.blur, SAFE_GROWTH, MOST_GROWTH**0.5)
+    return jnp.clip(secant, LEAST_GROWTH * last.step, jnp.minimum(jnp.fmax(trusted, least), MOST_GROWTH) * last.step)
 
 
 def _interpolate(low: Sample, high: Sample, blur: jax.Array, trials: jax.Array) -> jax.Array:

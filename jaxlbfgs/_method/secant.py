@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import diagonal, odd_units
+from jaxlbfgs._method import diagonal
 from jaxlbfgs._method.curvature import Gradient, Pair, Preconditioner
 from jaxlbfgs._method.state import State
 from jaxlbfgs._vectors.control import together
@@ -26,28 +26,27 @@ class Measurement(NamedTuple):
     pair: Pair
     slope: jax.Array  # of the line search, at the trial
     predicted: jax.Array  # the first-order change of f from the iterate to the trial
+    curvature: jax.Array  # s . y, in the unit of f
     finite: jax.Array
     unchanged: jax.Array  # whether the value and the gradient are exactly those at the iterate
 
 
 def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition: Preconditioner) -> Measurement:
-    box, now, D, trial = state.problem.box, state.scalars, state.model.D, state.trial
+    box, now, D, trial, units = state.problem.box, state.scalars, state.model.D, state.trial, state.units
     r = box.reduce(trial, g)
-    norm, gradient_norm = max_norms(r, box.projected_gradient(trial, r))
+    norm, gradient_norm = max_norms(r * units, box.projected_gradient(trial, r))
     unit = jnp.where(norm == 0, 1, norm)
     s_unit, y_unit = now.search.step * now.length, jnp.maximum(unit, now.unit)
     s_unit = jnp.where(s_unit > 0, s_unit, 1)  # NaN, on resuming a solve whose start was not finite
     step = trial - state.x
-    r, s = shrink(r, unit, D.dtype), shrink(step, s_unit, D.dtype)
-    y = shrink(box.gradient_change(trial, step, g - state.g), y_unit, D.dtype)
+    r, s = shrink(r * units, unit, D.dtype), shrink(step / units, s_unit, D.dtype)
+    y = shrink(box.gradient_change(trial, step, g - state.g) * units, y_unit, D.dtype)
 
     products = [s * y, s * r, s / D * s, y * diagonal.apply(D, y, precondition)]
-    products += [r * D * r] if odd_units.are_watched(D, precondition) else []
     if not box.is_free:
-        old = shrink(box.reduce(state.x, state.g), now.unit, D.dtype)
+        old = shrink(box.reduce(state.x, state.g) * units, now.unit, D.dtype)
         products += [box.off_walls(trial, state.direction) * r, s * old]
     sy, sg, sDs, yDy, *bent = sums(*products)
-    gDg = bent.pop(0) if odd_units.are_watched(D, precondition) else yDy
     slope = now.length * (bent[0] if bent else sg) * unit
     predicted = s_unit * bent[1] * now.unit if bent else now.search.step * now.search.slope
     value = scalar(value) + box.penalty(trial)
@@ -56,18 +55,14 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     # average (Biggs, 1971), unless noise dominates the difference of the values.
     curvature, decrease = s_unit * sy * y_unit, now.value - value
     correction = jnp.clip(4 + 6 * (decrease + predicted) / curvature, 1 / MOST_CORRECTION, MOST_CORRECTION)
-    clear = jnp.abs(decrease) > 10 * (eps ** (2 / 3) * jnp.abs(value) + now.watch.noise)
+    clear = jnp.abs(decrease) > 10 * (eps ** (2 / 3) * jnp.abs(value) + state.findings.open().noise)
     correction = jnp.where(clear, correction, 1)
     weight = s_unit / (y_unit * correction)
     usable = (sy > 0) & (curvature >= LEAST_CURVATURE * jnp.abs(predicted)) & (jnp.minimum(sDs, yDy) > 0)
     usable &= (weight > 0) & jnp.isfinite(weight * sy / yDy + sDs + yDy)
     finite = jnp.isfinite(value) & jnp.isfinite(sg) & jnp.isfinite(unit)
-    unchanged = (value == now.value) & (yDy == 0)
-    lag, slight = jnp.sqrt(gDg / yDy), jnp.abs(predicted) <= odd_units.SLIGHT * jnp.abs(value)
+    unchanged = (value == now.value) & (yDy == 0) & (unit == now.unit)
 
-    of_pair = y_unit, weight, sy, sg, sDs, yDy, lag, slight, usable
-    (value, unit, gradient_norm, slope, predicted, finite, unchanged), of_pair = together(
-        ((value, unit, gradient_norm, slope, predicted, finite, unchanged), of_pair)
-    )
-    pair = Pair(s, y, now.length, now.descent, *of_pair)
-    return Measurement(value, Gradient(r, unit), gradient_norm, pair, slope, predicted, finite, unchanged)
+    pair = Pair(s, y, now.length, now.descent, y_unit, weight, sy, sg, sDs, yDy, usable, jnp.bool_(True))
+    seen = Measurement(value, Gradient(r, unit), gradient_norm, pair, slope, predicted, curvature, finite, unchanged)
+    return together(seen)

@@ -1,16 +1,21 @@
 """The solver's state: an immutable pytree."""
 
+import enum
+import functools
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.curvature import Model
+from jaxlbfgs._method.findings import Findings, Workspace
 from jaxlbfgs._method.line_search import Search
-from jaxlbfgs._method.stalls import Watch
+from jaxlbfgs._method.progress import Progress
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.stopping import Limits
 from jaxlbfgs._tracing.program import Parts, Program
+from jaxlbfgs._vectors.control import Bundle
 from jaxlbfgs._vectors.layout import Layout
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.vector import Vector
@@ -44,6 +49,7 @@ class Problem:
     line_search: str = static()
     carried: list[Any]  # the arrays in params that are not optimised
     box: Box
+    max_step: Vector | None
     typical: Vector  # the size of each unknown: `scale`, or else that of the start
     scaled: bool = static()  # whether `typical` is the user's `scale`
     precondition: Program | None
@@ -53,21 +59,36 @@ class Problem:
     given: dict[str, list[Any]] | None = None  # what `fixed` keeps of the options; the method never reads it
 
 
+class Phase(enum.IntEnum):
+    """What the pending evaluation is for."""
+
+    START = 0  # the first, at x
+    DESCEND = 1  # a trial of a line search along the model's step
+    REVIEW = 2  # a probe for the units, on the way down
+    FLOOR = 3  # The check: a probe for rounding and noise,
+    UNITS = 4  # probes for the units,
+    NEWTON = 5  # probes for the Newton step,
+    VERDICT = 6  # and a line search along that step.
+
+
 class Scalars(NamedTuple):
     value: jax.Array  # at x, with the L1 penalty
-    unit: jax.Array  # of the reduced gradient at x
+    unit: jax.Array  # the max-norm of `units` times the reduced gradient at x
     gradient_norm: jax.Array  # of the projected gradient at x
-    length: jax.Array  # the model's step is `length * direction`
-    descent: jax.Array  # minus `direction` times the reduced gradient over `unit`
-    reach: jax.Array  # the length of a step while no curvature is known
+    length: jax.Array  # the next trial is `x + search.step * length * direction * units`
+    descent: jax.Array  # minus `direction` times the gradient from which it was aimed
     search: Search
-    watch: Watch
+    progress: Progress
+    phase: jax.Array
     iterations: jax.Array
     evaluations: jax.Array
     non_finite: jax.Array  # evaluations that gave NaN or infinity
     status: jax.Array
-    unverified: jax.Array  # the pending evaluation is at x, on an objective that may be new
-    restarting: jax.Array  # the pending evaluation is at x, after a stall
+    resuming: jax.Array  # the pending evaluation is at x instead, on an objective that may be new
+    standing: jax.Array  # the status if it is not
+
+    def is_in(self, *phases: Phase) -> jax.Array:
+        return functools.reduce(operator.or_, (self.phase == phase.value for phase in phases))
 
 
 @record
@@ -80,7 +101,10 @@ class State:
     aux: Aux
     direction: Vector
     trial: Vector  # where the objective is to be evaluated next
-    model: Model
+    model: Model  # in the scaled unknowns, x / units
+    units: Vector
+    findings: Bundle[Findings]  # apart from the scalars, since the descent only reads them
+    workspace: Workspace
     scalars: Scalars
     trace: Trace | None
 

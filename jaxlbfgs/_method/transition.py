@@ -11,176 +11,143 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import first_step, line_search, odd_units, stalls, stopping
-from jaxlbfgs._method.curvature import Gradient, Model, Preconditioner
+from jaxlbfgs._method import check, descent, line_search
+from jaxlbfgs._method.curvature import Gradient, Model, Pair, Preconditioner
+from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.secant import Measurement, measure
-from jaxlbfgs._method.state import Aux, Problem, Scalars, State, Trace
+from jaxlbfgs._method.state import Aux, Phase, Problem, Scalars, State, Trace
 from jaxlbfgs._method.status import Status
-from jaxlbfgs._vectors.control import together, usually, when
+from jaxlbfgs._method.turn import Turn
+from jaxlbfgs._vectors.control import Bundle, together, usually, when
 from jaxlbfgs._vectors.vector import Vector, each, scalar, select
-
-BOOST = 4.0  # After a step that met no curvature, the next first trial is this much longer.
 
 
 class Position(NamedTuple):
-    """The parts of the state that change only when the iterate does."""
+    """The parts of the state that a rejected trial leaves alone."""
 
     x: Vector
     g: Vector
     model: Model
     direction: Vector
-    length: jax.Array
     descent: jax.Array
 
 
-def transition(state: State, value: jax.Array, g: Vector, aux: Aux, exact: jax.Array | bool = True) -> State:
-    """Take in the objective's value and gradient at `state.trial`, and choose the next trial.
-
-    A gradient that is not `exact` comes from differences, whose rounding makes slopes repeat as if they lagged.
-    """
-    state = digest(state, value, g, aux, ~state.done, exact)
+def transition(state: State, value: jax.Array, g: Vector, aux: Aux) -> State:
+    """Take in the objective's value and gradient at `state.trial`, and choose the next trial."""
+    state = digest(state, value, g, aux, ~state.done)
     return propose(replace(state, scalars=together(state.scalars)))
 
 
-def digest(
-    state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array, exact: jax.Array | bool = True
-) -> State:
-    """Judge the trial, move there if it is accepted, and decide whether to go on. Nothing changes unless `live`."""
+def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) -> State:
+    """Judge the trial, move there if it is accepted, and aim the next one. Nothing changes unless `live`."""
     problem, old = state.problem, state.scalars
-    precision = stopping.Precision.of(problem.layout.block_dtypes, value.dtype)
-    seen = measure(state, value, g, precision.value, preconditioner(problem))
+    precision = Precision.of(problem.layout.block_dtypes, value.dtype)
+    seen = measure(state, value, g, precision.eps, preconditioner(problem, state.units))
 
-    # Either the trial was x itself (at a start, on resuming or after a stall), or the line search judges it.
-    rules, trial = _rules(state), _as_trial(state, seen, precision.value)
-    searching = live & ~old.unverified & ~old.restarting
-    frozen = seen.unchanged & (seen.pair.sDs == 0) & (old.search.low.step == 0)  # The step is too short to change x.
-    stepped = searching & ~frozen & line_search.accepts(old.search, trial, rules)
-    opened = live & old.unverified & ~(seen.unchanged & (seen.gradient.unit == old.unit))
-    probing = old.restarting & (old.watch.stalls == stalls.PROBED)
-    fresh = (live & old.restarting & ~probing) | (opened & (state.model.pairs == 0))
-    moved, stretch = stepped | opened | (live & old.restarting), scalar(jnp.where(probing, stalls.STRETCH, 1))
-    stepped, opened, fresh, moved, rejected, usable, stretch = together(
-        (stepped, opened, fresh, moved, searching & ~stepped, stepped & seen.pair.usable, stretch)
-    )
+    turn, is_rare = _judge(state, seen, precision, live)
+    carry = check.Carry(Bundle.of((turn, is_rare)), state.findings, state.workspace, state.units, state.model)
+    advance = functools.partial(check.advance, problem, precision)
+    carry = when(carry.turn.open()[1], advance, carry, check.Points(state.x, state.g, state.trial, g))
+    (turn, _), (_, findings, workspace, units, model) = carry.turn.open(), carry
 
-    # Shorten or lengthen a rejected step. Learn from an accepted one, and aim the next line search.
-    search, failed = select(rejected, line_search.retry(old.search, trial, rules), (old.search, jnp.bool_(False)))
-    model, reach = when(
-        fresh, functools.partial(_forget, problem), (state.model, old.reach), state.trial, seen.gradient, old.restarting
-    )
-    at = Position(state.x, state.g, model, state.direction, old.length, old.descent)
-    seen = seen._replace(pair=seen.pair._replace(usable=usable, slight=seen.pair.slight & exact))
-    at = usually(moved, functools.partial(_move, problem), at, state.trial, g, seen, reach, stretch, like=g)
-    aux = select(moved | (live & old.unverified), aux, state.aux)
-    step = jnp.where(stepped & ~usable, BOOST * old.search.step, 1)
-    aimed = line_search.start(seen.value, -at.length * at.descent * seen.gradient.unit, step)
-    arrived = old._replace(value=seen.value, unit=seen.gradient.unit, gradient_norm=seen.gradient_norm, search=aimed)
-    now = select(moved, arrived, old._replace(search=search))._replace(
-        length=at.length,
-        descent=at.descent,
-        reach=reach,
-        iterations=old.iterations + stepped.astype(jnp.int32),
-        evaluations=old.evaluations + live.astype(jnp.int32),
-        non_finite=old.non_finite + (live & ~seen.finite).astype(jnp.int32),
-    )
+    by_model = turn.now.is_in(Phase.DESCEND, Phase.NEWTON)
+    at = Position(state.x, state.g, model, turn.direction, old.descent)
+    operands = state.trial, g, units, turn.seen.pair, turn.seen.gradient, turn.moves, by_model
+    at = usually(turn.turns, functools.partial(_turn, problem), at, *operands, like=g)
 
-    # Stop, restart, or go on.
-    event = stalls.Event(
-        opened=opened,
-        stepped=stepped,
-        failed=failed | (searching & frozen) | (moved & (aimed.slope > 0)),  # Rounding can make a model indefinite.
-        finite=seen.finite | ~moved,
-        value=now.value,
-        previous_value=old.value,
-        gradient_norm=now.gradient_norm,
-        decrement=jnp.abs(now.search.slope),
-        has_curvature=at.model.pairs > 0,
-        condition=jnp.where(usable, seen.pair.condition, 1),
-        bend=jnp.where(rejected & seen.finite, -seen.slope / old.search.slope, 1),
-        unexplained=jnp.where(rejected, line_search.unexplained(old.search, trial), 0),
-        iterations=now.iterations,
-        evaluations=now.evaluations,
-    )
-    lagging = functools.partial(odd_units.lagging, seen.pair, seen.gradient, preconditioner(problem))
-    iterate = stopping.Iterate(
-        at.x, at.g, at.direction, at.length, lagging, problem.box, problem.typical, problem.extent
-    )
-    watch, status, restart = stopping.decide(old.watch, event, problem.limits, precision, iterate)
-    watch, status, restart = select(live, (watch, status, restart), (old.watch, old.status, old.restarting))
-    now = now._replace(watch=watch, status=status, restarting=restart, unverified=old.unverified & ~live)
-    return State(problem, at.x, at.g, aux, at.direction, state.trial, at.model, now, _record(state, now, stepped))
+    now = select(turn.turns, _start_search(turn, at, by_model, findings.open().probe_size), turn.now)
+    now = _cap(now, problem, at, units, precision)
+    status = problem.limits.status(now.status, now.value, now.gradient_norm, now.iterations, now.evaluations)
+    now = now._replace(status=jnp.where(live, status, old.status))
+    aux = select(turn.moves | (live & old.resuming), aux, state.aux)
+    trace = _record(state, now)
+    return State(problem, at.x, at.g, aux, at.direction, state.trial, at.model, units, findings, workspace, now, trace)
 
 
 def propose(state: State) -> State:
-    """Set the next trial, which is x itself after a stall and at the end."""
+    """Set the next trial, which is x itself at the end."""
     problem, now, x = state.problem, state.scalars, state.x
-    searching = (now.status == Status.RUNNING.value) & ~now.restarting
-    moved = x + state.direction.astype(x.dtype) * (now.search.step * now.length)
+    going = now.status == Status.RUNNING.value
+    moved = problem.layout.round(x + state.direction.astype(x.dtype) * (now.search.step * now.length) * state.units)
     # A direction that has broken down must not take the objective outside the bounds, as NaN would.
-    moved = each(lambda old, new: jnp.where(searching & jnp.isfinite(new), new, old), x, moved)
-    return replace(state, trial=problem.box.project(x, problem.layout.round(moved)))
+    moved = each(lambda old, new: jnp.where(going & jnp.isfinite(new), new, old), x, moved)
+    if problem.max_step is not None:  # It may be less than the spacing of x.
+        moved = each(lambda old, new, most: jnp.where(jnp.abs(new - old) <= most, new, old), x, moved, problem.max_step)
+    return replace(state, trial=problem.box.project(x, moved))
 
 
-def preconditioner(problem: Problem) -> Preconditioner:
+def preconditioner(problem: Problem, units: Vector) -> Preconditioner:
+    """The user's, in the scaled unknowns."""
     program = problem.precondition
-    return None if program is None else lambda v: program(v.astype(problem.layout.dtype)).astype(v.dtype)
+    return None if program is None else lambda v: (program(v.astype(units.dtype) / units) / units).astype(v.dtype)
 
 
-def _rules(state: State) -> line_search.Rules:
-    return line_search.Rules(wolfe=state.problem.line_search == "wolfe").blind(state.model.pairs == 0)
-
-
-def _as_trial(state: State, seen: Measurement, eps: float) -> line_search.Trial:
-    now, limits = state.scalars, state.problem.limits
-    return line_search.Trial(
-        value=jnp.where(seen.finite, seen.value, jnp.nan),
-        slope=seen.slope,
-        predicted=seen.predicted,
-        base=now.value,
-        blur=now.watch.blur(now.value, eps),
-        slack=jnp.maximum(now.watch.ceiling(now.value, eps) - now.value, 0),
-        remaining=limits.max_line_search - now.search.trials - 1,
-        last=now.evaluations + 1 >= limits.max_evaluations,
+def _judge(state: State, seen: Measurement, precision: Precision, live: jax.Array) -> tuple[Turn, jax.Array]:
+    """What the descent makes of the evaluation, and whether the check has anything to add."""
+    old, no = state.scalars, jnp.bool_(False)
+    now = old._replace(
+        evaluations=old.evaluations + live.astype(jnp.int32),
+        non_finite=old.non_finite + (live & ~seen.finite).astype(jnp.int32),
+        resuming=old.resuming & ~live,
+        standing=jnp.where(live, Status.RUNNING.value, old.standing),
     )
+    turn = Turn(now, no, no, no, scalar(1), old.phase, old.value, seen, state.direction)
+    turn = turn.teaching(usable=no)
+
+    is_same = seen.unchanged & ~old.is_in(Phase.START)
+    resumed = select(is_same, turn.noting(status=old.standing), descent.begin(turn, state, seen))
+    is_trial = old.is_in(Phase.DESCEND, Phase.VERDICT)
+    searched = select(is_trial, descent.search(turn, state, seen, precision), turn)
+    turn = select(live, select(old.resuming, resumed, searched), turn)
+
+    is_ordinary = turn.now.is_in(Phase.DESCEND) & ~turn.restarts & turn.was_in(Phase.DESCEND)
+    return turn, live & jnp.where(is_trial | old.resuming, turn.turns & ~is_ordinary, True)
 
 
-@jax.named_scope("restart")  # `benchmarks.collectives` knows its all-reduces by this name.
-def _forget(
-    problem: Problem,
-    mask: jax.Array,
-    old: tuple[Model, jax.Array],
-    x: Vector,
-    gradient: Gradient,
-    restarting: jax.Array,
-) -> tuple[Model, jax.Array]:
-    D, reach = first_step.metric(problem, x, gradient.g, restarting)
-    return old[0].forget(mask, D), jnp.where(mask, reach, old[1])
-
-
-def _move(
+def _turn(
     problem: Problem,
     mask: jax.Array,
     at: Position,
-    x: Vector,
+    trial: Vector,
     g: Vector,
-    seen: Measurement,
-    reach: jax.Array,
-    stretch: jax.Array,
+    units: Vector,
+    pair: Pair,
+    gradient: Gradient,
+    moves: jax.Array,
+    by_model: jax.Array,
 ) -> Position:
-    gradient, precondition = seen.gradient, preconditioner(problem)
-    model = at.model.update(mask, seen.pair, gradient, precondition)
-    direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition, stretch))
-    descent = -direction.dot(gradient.g)
-    blind = first_step.length(problem, direction, model.D, descent, reach, gradient.unit)
-    length = jnp.where(model.pairs > 0, model.gain * stretch * gradient.unit, blind)
-    old = at.x, at.g, at.direction, at.length, at.descent
-    x, g, direction, length, descent = select(mask, (x, g, direction, length, descent), old)
-    return Position(x, g, model, direction, length, descent)
+    """Move, learn the pair, and take the model's direction. The descent and the check share these kernels."""
+    precondition = preconditioner(problem, units)
+    x, g = select(moves, (trial, g), (at.x, at.g))
+    model = at.model.update(mask & (moves | by_model), pair, gradient, precondition)
+    direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition))
+    direction = select(mask & by_model, direction, at.direction)
+    return Position(x, g, model, direction, jnp.where(mask, -direction.dot(gradient.g), at.descent))
 
 
-def _record(state: State, now: Scalars, stepped: jax.Array) -> Trace | None:
+def _start_search(turn: Turn, at: Position, by_model: jax.Array, probe_size: jax.Array) -> Scalars:
+    now, unit = turn.now, turn.seen.gradient.unit
+    length = jnp.where(by_model, at.model.gain * unit, now.length)
+    slope = -length * at.descent * unit
+    step = jnp.where(now.is_in(Phase.NEWTON), jnp.sqrt(probe_size) / jnp.sqrt(jnp.abs(slope)), turn.step)
+    return now._replace(length=length, descent=at.descent, search=line_search.start(now.value, slope, step))
+
+
+def _cap(now: Scalars, problem: Problem, at: Position, units: Vector, precision: Precision) -> Scalars:
+    """Shorten the whole step until it is within `max_step`, with room for the rounding of the trial."""
+    if problem.max_step is None:
+        return now
+    eps, moduli = 4 * max(precision.spacings), problem.layout.moduli
+    room = each(lambda most, x: jnp.maximum(most * (1 - eps) - eps * x, most / 2), problem.max_step, moduli(at.x))
+    longest = 1 / (now.length * (moduli(at.direction.astype(units.dtype) * units) / room).max_abs())
+    step = now.search.step
+    return now._replace(search=now.search._replace(step=jnp.fmin(step, longest), capped=step >= longest))
+
+
+def _record(state: State, now: Scalars) -> Trace | None:
     if state.trace is None:
         return None
+    stepped = now.iterations > state.scalars.iterations
     index = jnp.where(stepped, now.iterations - state.problem.first_iteration - 1, len(state.trace.value))
     entries = Trace(now.value, now.gradient_norm, state.scalars.search.step, now.evaluations)
     return jax.tree.map(lambda column, entry: column.at[index].set(entry, mode="drop"), state.trace, entries)

@@ -20,8 +20,8 @@ from jaxlbfgs._vectors.vector import Vector, each
 # What `spread` returns for the leaves of `layout.unfixed`, by name. "mask" is there if single entries are fixed.
 Given = dict[str, list[Any]]
 
-DEFAULTS = {"lower": -math.inf, "upper": math.inf, "l1": 0.0, "scale": 1.0}
-PER_LEAF = frozenset({"fixed", "bounds", "l1", "scale"})  # the options that are written like params
+DEFAULTS = {"lower": -math.inf, "upper": math.inf, "l1": 0.0, "scale": 1.0, "max_step": math.inf}
+PER_LEAF = frozenset({"fixed", "bounds", "l1", "scale", "max_step"})  # the options that are written like params
 
 
 def read_given(layout: Layout, options: Any) -> Given | None:
@@ -67,7 +67,10 @@ def kept_options(problem: Problem) -> dict[str, PyTree]:
     """The options of `problem` that are written like params, as a user could give them."""
     layout = problem.layout
     if problem.given is None:
-        vectors = problem.box._asdict() | {"scale": problem.typical if problem.scaled else None}
+        vectors = problem.box._asdict() | {
+            "scale": problem.typical if problem.scaled else None,
+            "max_step": problem.max_step,
+        }
         trees = {name: as_option(vector, layout) for name, vector in vectors.items() if vector is not None}
     else:
         trees = {name: _as_tree(values, layout.unfixed) for name, values in problem.given.items() if name != "mask"}

@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     memory: int | None
     line_search: str | None
     scale: PyTree
+    max_step: PyTree
     precondition: Callable[[PyTree], PyTree] | None
     gtol: Any
     ftol: Any
@@ -58,6 +59,7 @@ class Request:
     bounds: tuple[list[Any] | None, list[Any] | None] | None
     l1: list[Any] | None
     scale: list[Any] | None
+    max_step: list[Any] | None
     precondition: Program | None
     limits: Limits
     given: Given | None
@@ -78,7 +80,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
     if line_search not in ("wolfe", "armijo"):
         raise ValueError(f'line_search must be "wolfe" or "armijo", not {line_search!r}.')
     bounds, l1, scale = options.get("bounds"), options.get("l1"), options.get("scale")
-    precondition = options.get("precondition")
+    max_step, precondition = options.get("max_step"), options.get("precondition")
     return Request(
         layout=layout,
         method=method,
@@ -88,6 +90,7 @@ def read_options(layout: Layout, resumed: Problem | None, **options: Unpack[Opti
         bounds=None if bounds is None else read_bounds(bounds, layout),
         l1=None if l1 is None else _l1(l1, layout),
         scale=None if scale is None else _scale(scale, layout),
+        max_step=None if max_step is None else _max_step(max_step, layout),
         precondition=None if precondition is None else _precondition(precondition, layout),
         limits=_limits(options, layout, resumed.limits if resumed else None),
         given=read_given(layout, options),
@@ -271,6 +274,12 @@ def _l1(l1: PyTree, layout: Layout) -> list[Any]:
 def _scale(scale: PyTree, layout: Layout) -> list[Any]:
     values = spread("scale", scale, layout, 1.0)
     _require("scale", layout, lambda s: (s > 0) & (s < math.inf), "a magnitude must be finite and positive", values)
+    return values
+
+
+def _max_step(max_step: PyTree, layout: Layout) -> list[Any]:
+    values = spread("max_step", max_step, layout, math.inf)
+    _require("max_step", layout, lambda most: most > 0, "a distance must be positive", values)
     return values
 
 

@@ -109,6 +109,7 @@ def begin(request: Request, leaves: list[Any], carried: list[Any]) -> State:
         line_search=request.line_search,
         carried=carried,
         box=box,
+        max_step=None if request.max_step is None else _blocks(request.max_step, layout),
         typical=typical,
         scaled=request.scale is not None,
         precondition=request.precondition,
@@ -140,6 +141,7 @@ def _resume(request: Request, state: State) -> State:
         problem,
         line_search=request.line_search,
         box=box,
+        max_step=problem.max_step if request.max_step is None else _blocks(request.max_step, request.layout),
         typical=problem.typical if request.scale is None else _blocks(request.scale, request.layout),
         scaled=problem.scaled or request.scale is not None,
         precondition=request.precondition or problem.precondition,
@@ -155,6 +157,8 @@ def _first_status(request: Request, problem: Problem) -> jax.Array:
     valid = problem.box.is_valid() & request.limits.is_valid()
     if request.scale is not None:
         valid &= functools.reduce(jnp.logical_and, (((b > 0) & (b < jnp.inf)).all() for b in problem.typical.blocks))
+    if problem.max_step is not None:
+        valid &= functools.reduce(jnp.logical_and, ((block > 0).all() for block in problem.max_step.blocks))
     status = jnp.where(request.limits.max_evaluations == 0, Status.MAX_EVALUATIONS.value, Status.RUNNING.value)
     return jnp.where(everywhere(valid, request.layout.across), status, Status.INVALID_INPUT.value).astype(jnp.int32)
 

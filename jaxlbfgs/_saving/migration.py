@@ -17,15 +17,18 @@ def migrate(header: Header, read: Reader) -> tuple[Header, Reader]:
 
 
 def _from_version_1(header: Header, read: Reader) -> tuple[Header, Reader]:
-    """Two entries had other names. What is now the private part had no stamp, and is never read."""
+    """Two entries had other names. What is now the private part had no stamp, and is never read.
+
+    The model lived in the unknowns themselves, so its units are ones, in the shapes of x.
+    """
 
     def old(name: str) -> str:
-        first, slash, rest = name.partition("/")
+        first, slash, rest = name.replace("model/units", "x").partition("/")
         return _NAMES_IN_VERSION_1.get(first, first) + slash + rest
 
     def renamed(shardings: Mapping[str, Any]) -> Arrays:
         arrays = read({old(name): sharding for name, sharding in shardings.items()})
-        return {name: arrays[old(name)] for name in shardings}
+        return {name: arrays[old(name)] ** 0 if "units" in name else arrays[old(name)] for name in shardings}
 
     options = header["options"] + ["scale"] * header["scaled"]
     uniform = ["scale" if name == old("scale") else name for name in header["uniform"]]

@@ -71,6 +71,16 @@ def when[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any)
     return lax.while_loop(lambda loop: loop[0], once, (any_lane(flag), carry))[1]
 
 
+def rarely[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any) -> T:
+    """`update(carry, *operands)` if `flag` holds, and otherwise `carry`. The scalars go in and out in bundles."""
+
+    def bundled(mask: jax.Array, carry: Bundle[T], operands: Bundle[Any]) -> Bundle[T]:
+        before = carry.open()
+        return Bundle.of(select(mask, update(before, *operands.open()), before))
+
+    return when(flag, bundled, Bundle.of(carry), Bundle.of(operands)).open()
+
+
 def usually[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: Any, like: Vector) -> T:
     """As `when`, for a `flag` that mostly holds, and work on vectors `like` this one.
 
@@ -85,22 +95,6 @@ def usually[T](flag: jax.Array, update: Callable[..., T], carry: T, *operands: A
         return when(flag, lambda mask, carry, bundle: update(mask, carry, *bundle.open()), carry, Bundle.of(operands))
 
     return by_platform(branch, update, flag, carry, *operands)
-
-
-def rarely[T](flag: jax.Array, take: Callable[[], T], like: Vector) -> T:
-    """`take()` if `flag` holds, and otherwise zeros, for sums over vectors `like` this one.
-
-    On a mesh they are always taken, and share the all-reduce of some other sum. A branch would add one.
-    """
-    take = jax.jit(take)
-
-    def masked() -> T:
-        taken = take()
-        return select(flag, taken, jax.tree.map(jnp.zeros_like, taken))
-
-    if like.is_split:
-        return masked()
-    return lax.cond(any_lane(flag), masked, lambda: jax.tree.map(jnp.zeros_like, masked()))
 
 
 @record
@@ -151,6 +145,16 @@ def _from_cell(cell: jax.Array, dtype: np.dtype) -> jax.Array:
 def together[T](scalars: T) -> T:
     """`scalars`, computed once and in one kernel."""
     return Bundle.of(scalars).open()
+
+
+def changes_together[T](new: T, old: T) -> T:
+    """`new`, whose scalars are computed `together` except for those that it shares with `old`."""
+    leaves, tree = jax.tree.flatten(new)
+    changed = {
+        i: a for i, (a, b) in enumerate(zip(leaves, jax.tree.leaves(old), strict=True)) if a is not b and not a.ndim
+    }
+    changed = together(changed)
+    return jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 @together.def_vmap

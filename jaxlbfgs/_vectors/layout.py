@@ -210,6 +210,13 @@ class Layout:
     def _conjugate(self, arrays: Sequence[Any]) -> list[Any]:
         return [jnp.conj(a) if leaf.is_complex else a for leaf, a in zip(self.leaves, arrays, strict=True)]
 
+    def moduli(self, vector: Vector) -> Vector:
+        """Absolute values, with the modulus in place of both parts of a complex entry."""
+        if not any(leaf.is_complex for leaf in self.leaves):
+            return abs(vector)
+        sizes = zip(self.leaves, map(jnp.abs, self.unpack(vector)), strict=True)
+        return self.pack([lax.complex(size, size) if leaf.is_complex else size for leaf, size in sizes])
+
     def round(self, vector: Vector) -> Vector:
         """The nearest point that the leaves' own dtypes can hold."""
 

@@ -48,6 +48,10 @@ def device_count(axes: Axes) -> int:
     return math.prod(map(lax.axis_size, axes & manual_axes())) if axes else 1
 
 
+def device_index(axes: Axes) -> jax.Array:
+    return lax.axis_index(_in_order(axes)) if axes else jnp.int32(0)
+
+
 def _explicit_axes(sharding: Any) -> Axes:
     return frozenset(jax.tree.leaves(tuple(sharding.spec)))
 

@@ -5,6 +5,7 @@ which wordings XLA compiles well. `python -m benchmarks.speed` shows the effect 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,6 +22,7 @@ from jaxlbfgs._vectors.sharding import MAX, NO_AXES, SUM, Axes, may_be_split, va
 HIGHEST = lax.Precision.HIGHEST
 MOST_UNROLLED = 16  # Up to this many rows, a sum written out is fused with its readers and runs on every core.
 SHORT = 4096  # On a shorter block, a reduction costs more in launching kernels than in reading numbers.
+FEW = 128  # Up to this length, one kernel that adds term after term is the quickest to run and to compile.
 # A CPU's matrix product adds term after term: over 1e8 equal float32 terms it is 15% short. So a long one is
 # taken in parts, which fit in the cache.
 LONG, PART = 2**22, 2**15
@@ -154,9 +156,16 @@ def sums(*vectors: Vector) -> list[jax.Array]:
     def stacked(*blocks: jax.Array) -> list[jax.Array]:
         return list(jnp.unstack(_product(jnp.stack(blocks), jnp.ones_like(blocks[0]), None)))
 
+    def fused(*blocks: jax.Array) -> list[jax.Array]:
+        zeros = (np.zeros((), blocks[0].dtype),) * len(blocks)
+        return list(lax.reduce(blocks, zeros, lambda a, b: tuple(map(lax.add, a, b)), range(blocks[0].ndim)))
+
     def of_blocks(*blocks: jax.Array) -> list[jax.Array]:
-        short = not is_split and blocks[0].ndim == 1 and 32 < blocks[0].size < SHORT and len(blocks) > 1
-        return list(map(scalar, by_platform(stacked, one_by_one, *blocks) if short else one_by_one(*blocks)))
+        size = blocks[0].size
+        if is_split or blocks[0].ndim != 1 or size >= SHORT:
+            return list(map(scalar, one_by_one(*blocks)))
+        on_cpu = fused if size <= FEW else stacked if len(blocks) > 1 else one_by_one
+        return list(map(scalar, by_platform(on_cpu, one_by_one, *blocks)))
 
     return _fold(SUM, of_blocks, *vectors)
 
@@ -201,7 +210,26 @@ def shrink(vector: Vector, size: jax.Array, dtype: Any) -> Vector:
 
 def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     """`jnp.where` with one scalar condition, over two pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
+
+
+def randomised(vector: Vector, seed: jax.Array) -> Vector:
+    """Each entry times a pseudo-random sign and a factor from 0.5 to 1.
+
+    It is a hash of the entry's position, which needs no communication and compiles much faster than `jax.random`.
+    """
+
+    def of_block(number: int, block: jax.Array) -> jax.Array:
+        bits = seed.astype(np.uint32) * np.uint32(1021) + np.uint32(number + 1)
+        bits = bits * np.uint32(1021) + sharding.device_index(vector.across & varying(block)).astype(np.uint32)
+        for axis in range(block.ndim):
+            bits = bits * np.uint32(0x9E3779B1) + lax.broadcasted_iota(np.uint32, block.shape, axis)
+        for factor in (0x7FEB352D, 0x846CA68B, 0x2C1B3C6D):
+            bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(factor)
+        uniform = lax.bitcast_convert_type(bits, np.int32).astype(block.dtype) * 2.0**-32
+        return block * (uniform + jnp.where(uniform < 0, -0.5, 0.5))
+
+    return Vector(map(of_block, itertools.count(), vector.blocks), vector.across)
 
 
 def empty_history(like: Vector, rows: int) -> Vector:

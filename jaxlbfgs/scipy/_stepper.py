@@ -109,8 +109,8 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
     def advance(packed: Packed, evaluation: jax.Array) -> tuple[Packed, jax.Array]:
         state = unpack(packed)
         layout = state.problem.layout
-        g, value, exact = layout.pack_gradient([evaluation[:-2]]), evaluation[-2], evaluation[-1] != 0
-        state = transition(state, value, g, state.aux, exact)
+        g, value = layout.pack_gradient([evaluation[:-2]]), evaluation[-2]
+        state = transition(state, value, g, state.aux)
         counts = jnp.stack([access.summary(state).status, access.summary(state).iterations]).astype(float)
         return pack(state), jnp.concatenate([*layout.unpack(access.next_point(state)), counts])
 

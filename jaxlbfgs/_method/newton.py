@@ -1,0 +1,79 @@
+"""The Newton step z, by conjugate gradients on the quadratic that the probes measure.
+
+x stays where it is. Each probe goes along the model's step from the quadratic's gradient at z, and z then moves to the
+lowest point on that line. The model learns each pair, which makes the directions conjugate.
+
+z starts from a small random offset. That breaks the symmetry which would hide a saddle, and it tests the iteration:
+a direction that has not been explored keeps its part of the offset.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlbfgs._method.box import Box
+from jaxlbfgs._method.findings import Findings, Workspace
+from jaxlbfgs._method.precision import Precision
+from jaxlbfgs._method.probe import Probe, Sizes
+from jaxlbfgs._vectors.vector import Vector, each, scalar, select
+
+RECOVERED = 0.1  # The offset is gone when this share of it is left.
+DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
+ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
+QUADRATIC = 0.3  # A curvature is believed if the mismatch is below this share of it.
+LEAST_PROBES = 24  # The usual budget is half the iterations so far, but at least this, and at most twice the unknowns.
+MOST_BUDGETS = 4  # It is exceeded while the decrease still grows, or a material one may be hidden.
+GROWING = 1.1  # over a quarter of the budget
+
+
+def gradient(work: Workspace, box: Box, x: Vector) -> Vector:
+    """The quadratic's gradient at z, in the unknowns that are free to follow it."""
+    return each(lambda g, inert: jnp.where(inert, 0, g), box.reduce(x, work.gradient), work.inert)
+
+
+def multiple(probe: Probe, slope: jax.Array, is_offset: jax.Array, precision: Precision) -> jax.Array:
+    """How much of the probe z takes, given the quadratic's `slope` along it.
+
+    That is none along a direction on which f does not depend, where slope and curvature are only rounding.
+    """
+    is_flat = (probe.curvature <= 0) | (probe.mismatch > jnp.maximum(jnp.abs(slope), probe.curvature))
+    offset = (precision.negligible / precision.probe) ** 0.5
+    taken = jnp.where(is_offset, offset, jnp.where(is_flat, 0, -slope / probe.curvature))
+    return jnp.where(probe.is_finite, taken, 0)
+
+
+def advance(work: Workspace, g: Vector, s: Vector, y: Vector, multiple: jax.Array, is_offset: jax.Array) -> Workspace:
+    z, gradient = select(is_offset, (s.full(0), g), (work.step, work.gradient))
+    y = each(lambda y: jnp.where(jnp.isfinite(y), y, 0), y)  # A bound may hold an unknown whose slope is infinite.
+    return work._replace(step=z + s * multiple, gradient=gradient + y * multiple)
+
+
+def is_believed(probe: Probe) -> jax.Array:
+    return probe.mismatch < QUADRATIC * probe.curvature + 4 * probe.spacing
+
+
+def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
+    """Whether the residual could hide no material decrease, even along the flattest direction that has been seen."""
+    return found.residual * found.condition <= precision.material * sizes.magnitude
+
+
+def budget(iterations: jax.Array, unknowns: int) -> jax.Array:
+    return jnp.minimum(jnp.maximum(iterations >> 1, LEAST_PROBES), min(2 * unknowns + 4, 2**28))
+
+
+def review(
+    found: Findings, residual: jax.Array, distance: jax.Array, budget: jax.Array, sizes: Sizes, precision: Precision
+) -> tuple[Findings, jax.Array]:
+    """Whether z is final, given the latest `residual`, and its own max-norm."""
+    resolved, is_material = (
+        is_resolved(found, sizes, precision),
+        found.decrease > precision.acceptable * sizes.magnitude,
+    )
+    depth = scalar(jnp.where(distance <= RECOVERED * found.offset, 1, DEEPER))
+    solved = resolved & (residual <= depth * precision.residual * sizes.magnitude)
+    solved |= is_material & (residual <= ENOUGH * found.decrease)
+
+    is_due = jax.lax.rem(found.rounds, (budget + 3) >> 2) == 0
+    steady = found.decrease <= jnp.maximum(GROWING * found.earlier_decrease, precision.handover * sizes.size / 1e3)
+    spent = (found.rounds >= budget) & is_due & steady & (resolved | is_material)
+    found = found._replace(earlier_decrease=jnp.where(is_due, found.decrease, found.earlier_decrease))
+    return found, solved | spent | (found.rounds >= MOST_BUDGETS * budget)

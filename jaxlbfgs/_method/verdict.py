@@ -1,0 +1,79 @@
+"""What the check has found, and whether the solve ends with it."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlbfgs._method import newton
+from jaxlbfgs._method.findings import Finding, Findings
+from jaxlbfgs._method.precision import Precision
+from jaxlbfgs._method.probe import Sizes
+from jaxlbfgs._method.progress import LEAST_ON_KINKS
+from jaxlbfgs._method.state import Phase, Problem
+from jaxlbfgs._method.status import Status
+from jaxlbfgs._method.stopping import first_of
+from jaxlbfgs._method.turn import Turn
+
+ROUNDINGS = 16  # A value within this many roundings of zero is zero.
+MOST_FRUITLESS = 2  # checks in a row, after one that may have gained something
+FAR, RUNAWAY = 1e7, 1e30  # Growth of x that means that there is no minimum: after a failure, and by itself.
+FUNNEL = 1e4  # Growth of the gradient, on the way down to a failure, that means a singularity.
+
+
+def find(found: Findings, value: jax.Array, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
+    """Once the Newton step is known."""
+    decrease, acceptable = jnp.maximum(found.decrease, 0) + found.residual / 2, precision.acceptable * sizes.magnitude
+    roundings = ROUNDINGS * found.rounding
+    is_zero = (value >= 0) & (jnp.maximum(value, decrease / 2) <= roundings)
+    finding = first_of(
+        (~is_finite, Finding.EDGE),
+        (found.noise > precision.noisy * sizes.magnitude + jnp.where(is_zero, roundings, 0), Finding.NOISE),
+        (found.finding == Finding.DISAGREEMENT.value, Finding.DISAGREEMENT),
+        (found.kinked, Finding.KINK),
+        (is_zero, Finding.MINIMUM),
+        (found.rounding > acceptable, Finding.ROUNDING),
+        (~newton.is_resolved(found, sizes, precision), Finding.CONDITION),
+        (decrease <= precision.negligible * sizes.size, Finding.MINIMUM),
+        (decrease <= acceptable + found.noise, Finding.NEAR_MINIMUM),
+        otherwise=Finding.DECREASE,
+    )
+    return found._replace(finding=finding, decrease=decrease)
+
+
+def decide(
+    turn: Turn, found: Findings, problem: Problem, largest: jax.Array, sizes: Sizes, precision: Precision
+) -> tuple[Turn, Findings]:
+    """After the search along the Newton step: end the solve, or descend again. `largest` is the max-norm of x."""
+    now, limits = turn.now, problem.limits
+    least = jnp.where(found.kinked, LEAST_ON_KINKS, precision.negligible) * sizes.size + 4 * found.floor
+    is_near = (found.finding == Finding.MINIMUM.value) | (found.finding == Finding.NEAR_MINIMUM.value)
+    # Below the floor of the values, it is the gradients that show progress.
+    fruitful = (found.last_value - now.value > least) | (is_near & (found.decrease < found.last_decrease / 4))
+    fruitless = jnp.where(fruitful, 0, found.fruitless + 1)
+    confirmed = (found.finding == Finding.MINIMUM.value) & (turn.value - now.value <= least)
+    has_failed = fruitless >= MOST_FRUITLESS
+
+    steepened = (now.gradient_norm / FUNNEL > now.progress.first_gradient_norm) & (now.progress.first_gradient_norm > 0)
+    finding = first_of(
+        (is_near | ~has_failed, found.finding),
+        (largest > FAR * problem.extent, Finding.RUNAWAY),
+        (steepened & (now.progress.first_value - now.value > precision.material * sizes.size), Finding.SINGULARITY),
+        (jnp.isinf(now.search.high.value) & jnp.isfinite(now.search.high.step), Finding.EDGE),
+        otherwise=found.finding,
+    )
+    status = first_of(
+        ((confirmed | (is_near & ~fruitful)) & limits.default_rule, Status.CONVERGED),
+        (is_near & limits.meets_ftol(found.decrease, now.value), Status.FTOL_REACHED),
+        (~has_failed, now.status),
+        (finding >= Finding.SINGULARITY.value, Status.DIVERGED),
+        (finding >= Finding.KINK.value, Status.LINE_SEARCH_FAILED),
+        otherwise=Status.PRECISION_LIMIT,
+    )
+    turn = turn.noting(status=status, progress=now.progress._replace(idle=jnp.int32(0))).to(Phase.DESCEND)
+    found = found._replace(finding=finding, fruitless=fruitless, last_value=now.value, last_decrease=found.decrease)
+    return turn.restarted((fruitless > 0) & (status == Status.RUNNING.value)), found
+
+
+def has_run_away(problem: Problem, largest: jax.Array) -> jax.Array:
+    """Far enough out every slope underflows, which would pass for a plateau."""
+    is_huge = largest > float(jnp.finfo(problem.layout.dtype).max) ** 0.9
+    return largest / problem.extent > jnp.where(is_huge, FAR, RUNAWAY)

@@ -14,6 +14,7 @@ MENTION = re.compile("l[-_]bfgs[-_]b", re.IGNORECASE)
 PINNED = {
     "test_l_bfgs_b": "the number of calls, and two iterates",
     "test_minimize_l_bfgs_b_ftol": "that each of four values of ftol ends at an iterate of its own",
+    "test_minimize_l_bfgs_maxls": "a failure with one trial for each search, where the adapter finds the minimum",
     "test_initial_step_scaling": "the number of iterations, on a gradient that is half the true one",
 }
 

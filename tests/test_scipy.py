@@ -1,5 +1,6 @@
 """`jaxlbfgs.scipy`. Problems of up to eight unknowns share one compilation for each kind of stopping rule."""
 
+import gc
 import inspect
 import itertools
 import multiprocessing
@@ -69,6 +70,19 @@ def test_the_callers_trace_and_checks_do_not_reach_the_solver():
     expected = minimize(both, START, jac=True).x
     with jax.debug_nans(True), jax.debug_infs(True):
         np.testing.assert_allclose(jax.jit(lambda: minimize(both, START, jac=True).x)(), expected, rtol=1e-6)
+
+
+def test_the_solver_keeps_to_its_cpu_and_the_objective_to_the_callers_device():
+    other = jax.devices()[1]
+
+    def fun(x):
+        assert jnp.zeros(1).device == other
+        assert not [array for array in jax.live_arrays() if array.dtype == float and array.devices() == {other}]
+        return both(x)
+
+    gc.collect()
+    with jax.default_device(other):
+        assert minimize(fun, START, jac=True, options={"maxiter": 2}).nit == 2
 
 
 def test_an_objective_from_jax_in_float32():

@@ -1,5 +1,7 @@
 """`success` from `jaxlbfgs.scipy.minimize`: never at a wrong point, and not withheld because of noise."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy.optimize import rosen, rosen_der
@@ -12,6 +14,7 @@ pytestmark = [pytest.mark.x32, pytest.mark.filterwarnings("ignore::RuntimeWarnin
 SCIPY_TOLERANCES = {"ftol": 2.2e-9, "gtol": 1e-5}
 UNITS = np.array([6300, 3600, 2.9])
 either_rule = pytest.mark.parametrize("options", [{}, SCIPY_TOLERANCES], ids=["default", "tolerances"])
+either_method = pytest.mark.parametrize("method", [{}, {"maxcor": 10}], ids=["bfgs", "lbfgs"])
 either_gradient = pytest.mark.parametrize("exact", [True, False], ids=["exact", "differences"])
 
 
@@ -83,6 +86,54 @@ def test_differences_on_unscaled_features(options):
     result = minimize(loss, np.zeros(3), options=options)
     assert result.success
     assert result.fun <= loss(truth)
+
+
+@either_method
+def test_differences_on_a_column_in_a_huge_unit(method):
+    X = np.array([[1] * 6, [0, 1, 0, 1, 0, 1], 1e9 * np.array([1, 1, 2, 2, 4, 4])]).T
+    y = np.array([10, 20, 14, 27, 30, 55])
+    result = minimize(lambda w: np.mean(np.exp(X @ w) - y * (X @ w)), [3, 0, 0], options=method)
+    assert result.success
+    assert result.fun == pytest.approx(-62.546, abs=1e-3)
+
+
+@either_method
+@pytest.mark.parametrize("unit", [1e6, 1e8, 1e12, 1e20])
+def test_an_unknown_in_a_huge_unit_is_no_plateau(unit, method):
+    result = minimize(lambda x: (x[0] / unit - 3) ** 2 + (x[1] - 1) ** 2 + 1, [0, 0], options=method)
+    assert result.success
+    np.testing.assert_allclose(result.x, [3 * unit, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("eps", [1e-8, 1e-6, 1e-3])
+def test_a_given_step_neither_withholds_nor_fakes_a_success(eps):
+    result = minimize(rosen, np.zeros(5), options={"eps": eps})
+    assert result.success
+    np.testing.assert_allclose(result.x, 1, atol=1e-4)
+    result = minimize(lambda x: (x[0] / 1e12 - 3) ** 2 + (x[1] - 1) ** 2 + 1, [0, 0], options={"eps": eps})
+    assert result.success
+    np.testing.assert_allclose(result.x, [3e12, 1], rtol=1e-4)
+
+
+@pytest.mark.parametrize("rest", [lambda z: 0, lambda z: 0 * math.exp(z), lambda z: max(abs(z) - 2, 0) ** 2])
+def test_a_true_plateau_is_a_success(rest):
+    result = minimize(lambda x: (x[0] - 3) ** 2 + 1 + rest(x[1]), [0, 0.5])
+    assert result.success
+    np.testing.assert_allclose(result.x, [3, 0.5], atol=1e-3)
+
+
+@either_method
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["random", "repeatable", "rounded"])
+def test_differences_on_noise_do_not_succeed_far_off(kind, seed, method):
+    rng = np.random.default_rng(seed)
+    fun = {
+        "random": lambda x: rosen(x) + 1e-4 * rng.normal(),
+        "repeatable": lambda x: rosen(x) + 1e-4 * np.random.default_rng(x.view(np.uint64)).normal(),
+        "rounded": lambda x: round(rosen(x), 4),
+    }[kind]
+    result = minimize(fun, [-1.2, 1] + seed * rng.normal(0, 0.3, 2), options=method)
+    assert rosen(result.x) < 2e-3 if result.success else result.status == 2
 
 
 def test_a_trial_on_a_constant_penalty_does_not_coarsen_the_differences():

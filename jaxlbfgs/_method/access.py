@@ -46,6 +46,11 @@ def next_point(state: State) -> Vector:
     return state.trial
 
 
+def is_checking(state: State) -> jax.Array:
+    """Whether the descent has handed over, so that the next point belongs to the check."""
+    return state.scalars.is_in(Phase.FLOOR, Phase.UNITS, Phase.NEWTON, Phase.VERDICT)
+
+
 def remaining(state: State) -> Remaining:
     now = state.scalars
     step = state.direction.astype(state.x.dtype) * now.length * state.units

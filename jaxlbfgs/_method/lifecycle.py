@@ -95,6 +95,14 @@ def reopen(state: State, x: Vector, condition: jax.Array | bool = True) -> State
     return replace(state, x=x, trial=trial, scalars=now)
 
 
+def with_start_of(state: State, earlier: State) -> State:
+    """`state`, measuring its progress from where `earlier` did: for an objective that `reopen` has not changed."""
+    new, old = state.scalars.progress, earlier.scalars.progress
+    kept = new._replace(first_value=old.first_value, first_gradient_norm=old.first_gradient_norm)
+    progress = select(jnp.isfinite(old.first_value) & jnp.isfinite(old.first_gradient_norm), kept, new)
+    return replace(state, scalars=state.scalars._replace(progress=progress))
+
+
 def question(state: State) -> tuple[State, jax.Array]:
     """If the solve has ended on its own, ask for an evaluation at its iterate, and say so.
 

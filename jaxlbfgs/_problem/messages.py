@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlbfgs._method import access
-from jaxlbfgs._method.findings import Finding
+from jaxlbfgs._method.findings import Finding, Findings
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._vectors.layout import PyTree
@@ -111,13 +111,19 @@ def describe(state: State) -> str:
 
 
 def _cause(state: State) -> tuple[str, str]:
-    found = {name: number.item() for name, number in access.findings(state)._asdict().items()}
     precision = max(state.problem.layout.block_dtypes, key=lambda dtype: float(jax.numpy.finfo(dtype).eps)).name
+    cause, advice = measured_cause(access.findings(state), precision)
+    return f"Not converged: {cause}", advice
+
+
+def measured_cause(findings: Findings, precision: str) -> tuple[str, str]:
+    """Why a solve failed, and what to do. `precision` names the dtype of its unknowns."""
+    found = {name: number.item() for name, number in findings._asdict().items()}
     finer = "look for lower precision inside fun" if precision == "float64" else "use float64 (jax_enable_x64)"
     # A file from another release holds the status, but not what the check measured.
     unknown = "the solve stalled", "Resume it with run(fun, result.state) to measure the cause."
     cause, advice = _CAUSES.get(Finding(found["finding"]), unknown)
-    return "Not converged: " + cause.format(precision=precision, **found), advice.format(finer=finer)
+    return cause.format(precision=precision, **found), advice.format(finer=finer)
 
 
 def _remarks(state: State, now: access.Summary, status: Status) -> Iterator[str]:

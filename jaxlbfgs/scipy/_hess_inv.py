@@ -20,7 +20,7 @@ def hess_inv(path: Sequence[Point], memory: int | None, differences: Differences
     kept = 0
     for old, new in itertools.pairwise(path):
         s, y = np.subtract(new.x, old.x, out=steps[kept]), np.subtract(new.grad, old.grad, out=changes[kept])
-        resolved = not differences or (np.abs(s) > np.abs(differences.steps(new.x))).any()
+        resolved = not differences or differences.resolves(new.x, old.x)
         kept += bool(resolved and np.finfo(float).tiny < s @ y < np.inf)
     S, Y = (rows[:kept][-(memory or DEFAULT_PAIRS) :] for rows in (steps, changes))
     return LbfgsInvHessProduct(*(_conjugate(S, Y) if len(S) >= S.shape[1] else (S, Y)))

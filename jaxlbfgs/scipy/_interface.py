@@ -1,5 +1,6 @@
 """SciPy's signatures, options, errors and results."""
 
+import annotationlib
 import contextlib
 import inspect
 import math
@@ -16,20 +17,25 @@ from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from jaxlbfgs._fork import refuse_if_forked
 from jaxlbfgs._method.status import Status
+from jaxlbfgs._problem.messages import measured_cause
 from jaxlbfgs._problem.options import MOST_MEMORY
 from jaxlbfgs.scipy._differences import EPS, Differences
 from jaxlbfgs.scipy._hess_inv import hess_inv
 from jaxlbfgs.scipy._objective import Objective, Point
-from jaxlbfgs.scipy._solve import Limits, Solve
+from jaxlbfgs.scipy._solve import Outcome, Solve
 from jaxlbfgs.scipy._stepper import Bounds
 
 OPTIONS = {"maxcor", "ftol", "gtol", "eps", "maxfun", "maxiter", "maxls", "finite_diff_rel_step", "workers"}
 SILENT_OPTIONS = {"disp", "iprint"}  # SciPy prints nothing for them either.
 AMPLE_PAIRS = 100  # Beyond this, more pairs than unknowns only cost time.
+MAXFUN = MAXITER = 15000  # as in SciPy
+# The default `maxfun` with differences must not fail a solve that fits SciPy's. Central ones cost double, and the
+# solver's check takes some tens of them however short the descent was.
+MAXFUN_BY_DIFFERENCES, MAXFUN_PER_UNKNOWN = 3 * MAXFUN, 400
 # SciPy 1.18 dropped two arguments from among these, which moved the rest.
 LATER_ARGUMENTS = list(inspect.signature(scipy.optimize.fmin_l_bfgs_b).parameters)[10:]
 
-# SciPy's status code, and its message wherever it has one for the same event.
+# SciPy's status code, and its message wherever it has one for the same event. Other failures name their cause.
 ENDINGS = {
     Status.CONVERGED: (0, "CONVERGENCE: NO FURTHER REDUCTION OF F AT ITS PRECISION"),
     Status.GTOL_REACHED: (0, "CONVERGENCE: NORM OF PROJECTED GRADIENT <= PGTOL"),
@@ -37,13 +43,7 @@ ENDINGS = {
     Status.MAX_ITERATIONS: (1, "STOP: TOTAL NO. OF ITERATIONS REACHED LIMIT"),
     Status.MAX_EVALUATIONS: (1, "STOP: TOTAL NO. OF F,G EVALUATIONS EXCEEDS LIMIT"),
     Status.STOPPED: (2, "STOP: CALLBACK REQUESTED HALT"),
-    Status.PRECISION_LIMIT: (2, "ABNORMAL: rounding or a kink prevents progress, and x may not be a minimum."),
-    Status.LINE_SEARCH_FAILED: (
-        2,
-        "ABNORMAL: no step lowers the value. The gradient may be wrong, or the objective noisy or not smooth here.",
-    ),
     Status.NOT_FINITE: (2, "ABNORMAL: the value or the gradient at x is NaN or infinite."),
-    Status.DIVERGED: (2, "ABNORMAL: x grows without limit, so the objective seems to have no minimum."),
 }
 
 
@@ -71,7 +71,7 @@ def minimize(
             finite differences, which stay inside the bounds.
         bounds: A `scipy.optimize.Bounds`, or a `(min, max)` pair for each unknown, with None for no bound.
         tol: Sets `ftol` and `gtol`. If neither is given, the default rule of `jaxlbfgs.run` applies, which does
-            not depend on units. `ftol` ends a solve only where the gradient is moderately small too.
+            not depend on units. `ftol` ends a solve only where the gradient is moderately small too, or at a minimum.
         callback: `callback(x)` or `callback(intermediate_result)`, after each iteration. It may raise
             `StopIteration`.
         options: `maxcor`, `ftol`, `gtol`, `eps`, `maxfun`, `maxiter`, `maxls`, `finite_diff_rel_step` and `workers`.
@@ -177,7 +177,9 @@ def _minimize(
     x0, fixed = np.clip(x0, lower, upper), lower == upper
     memory = None if maxcor is None else int(min(_number("maxcor", maxcor, 1), max(x0.size, AMPLE_PAIRS), MOST_MEMORY))
     by_differences = not (callable(jac) or jac is True)
-    limits = _read_limits(by_differences, **stopping)
+    limits = _read_limits(
+        MAXFUN_BY_DIFFERENCES + MAXFUN_PER_UNKNOWN * x0.size if by_differences else MAXFUN, **stopping
+    )
 
     with _mapper(workers) as mapper:
         if by_differences:
@@ -186,7 +188,7 @@ def _minimize(
         outcome = Solve(objective, x0, box, memory, limits).run(None if callback is None else _read_callback(callback))
 
     x, value, grad = outcome.path[-1]
-    status, message = ENDINGS[outcome.status]
+    status, message = _ending(outcome, by_differences)
     if status == 0 and fixed.all():
         message = "All independent variables were fixed by bounds."
     return OptimizeResult(
@@ -203,6 +205,13 @@ def _minimize(
     )
 
 
+def _ending(outcome: Outcome, by_differences: bool) -> tuple[int, str]:
+    if outcome.findings is None:
+        return ENDINGS[outcome.status]
+    cause, _ = measured_cause(outcome.findings, "float64")  # The advice is for objectives in JAX.
+    return 2, f"ABNORMAL: {cause}." + " The gradient comes from finite differences." * by_differences
+
+
 def _number(name: str, value: Any, least: float = -math.inf) -> float:
     if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a real number, not {value!r}.")
@@ -212,20 +221,18 @@ def _number(name: str, value: Any, least: float = -math.inf) -> float:
 
 
 def _read_limits(
-    by_differences: bool, ftol: Any = None, gtol: Any = None, maxfun: Any = None, maxiter: Any = None, maxls: Any = None
-) -> Limits:
-    """SciPy takes a fractional or negative budget, and a negative `gtol` to turn that test off."""
-    if ftol is not None and gtol is None:
-        gtol = 0
-    if maxfun is None:  # Central differences cost double, and must not fail a solve that fits SciPy's budget.
-        maxfun = 45000 if by_differences else 15000
-    return Limits(
-        maxiter=15000 if maxiter is None else np.ceil(max(_number("maxiter", maxiter), 0)),
-        maxfun=max(_number("maxfun", maxfun), 1),
-        maxls=20 if maxls is None else _number("maxls", maxls, 1),
-        gtol=None if gtol is None else max(_number("gtol", gtol), 0),
-        ftol=0 if ftol is None else _number("ftol", ftol, 0),
-    )
+    usual_maxfun: int, ftol: Any = None, gtol: Any = None, maxfun: Any = None, maxiter: Any = None, maxls: Any = None
+) -> dict[str, float]:
+    """As options of `run`. SciPy takes a fractional or negative budget, and a negative `gtol` to turn that test off."""
+    limits = {
+        "max_iterations": MAXITER if maxiter is None else np.ceil(max(_number("maxiter", maxiter), 0)),
+        "max_evaluations": usual_maxfun if maxfun is None else max(_number("maxfun", maxfun), 1),
+        "max_line_search": 20 if maxls is None else _number("maxls", maxls, 1),
+    }
+    if ftol is not None or gtol is not None:  # Zero turns a test off, and needs no program of its own.
+        limits["gtol"] = 0 if gtol is None else max(_number("gtol", gtol), 0)
+        limits["ftol"] = 0 if ftol is None else _number("ftol", ftol, 0)
+    return limits
 
 
 def _read_bounds(bounds: Any, size: int) -> Bounds:
@@ -272,7 +279,8 @@ def _read_differences(jac: Any, eps: Any, relative: Any, bounds: Bounds, mapper:
 
 
 def _read_callback(callback: Callable[..., Any]) -> Callable[[Point], bool]:
-    takes_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
+    signature = inspect.signature(callback, annotation_format=annotationlib.Format.FORWARDREF)  # They may not resolve.
+    takes_result = set(signature.parameters) == {"intermediate_result"}
 
     def halts(point: Point) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""The transition for a NumPy caller: float64, and one dispatch for each evaluation.
+"""The transition for a NumPy caller: float64 on the CPU, and one dispatch for each evaluation.
 
 A dispatch costs time for every array that goes in or out, so all the small arrays of the state travel as one,
 and so do the gradient and value, and the next trial and counts. `python -m benchmarks.scipy_adapter` times it.
@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlbfgs._method import access
-from jaxlbfgs._method.lifecycle import reopen
+from jaxlbfgs._method.findings import Findings
+from jaxlbfgs._method.lifecycle import reopen, with_problem, with_start_of
 from jaxlbfgs._method.state import State
+from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.transition import transition
 from jaxlbfgs._problem.start import start
+from jaxlbfgs._vectors.vector import Vector, each
 
 SMALL_ARRAY = 512  # Up to this size, copying an array costs less than handing it over on its own.
 ALIGNMENT = 64  # bytes. XLA reads an array that starts on such a boundary without copying it.
 
-# A compilation takes as long as thousands of small solves. So a small problem gets idle unknowns, up to a
-# power of two, and infinite bounds if it has none: problems of similar size then share their programs.
+# A compilation takes as long as thousands of small solves. So a small problem gets infinite bounds if it has none,
+# and idle unknowns up to a power of two, which equal bounds hold: problems of similar size then share their programs.
 LEAST_PADDED, MOST_PADDED = 8, 128
 
 Bounds = tuple[np.ndarray, np.ndarray]
@@ -33,54 +37,75 @@ Packed = tuple[jax.Array, list[jax.Array]]
 
 class Reply(NamedTuple):
     trial: np.ndarray  # read-only
-    status: int
+    status: Status
     iterations: int
+    is_checking: bool
 
 
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
     """The caller's settings, and any trace that it is in, are for its objective. The state holds NaN and infinity."""
-    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), jax.core.eval_context():
+    cpu = jax.default_device(_cpu())
+    with cpu, jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), jax.core.eval_context():
         yield
 
 
+@functools.cache
+def _cpu() -> Any:
+    """An accelerator may lack float64, and every evaluation would have to travel there and back."""
+    return jax.local_devices(backend="cpu")[0]
+
+
 class Stepper:
-    """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`.
+    """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`."""
 
-    The gradients are `exact` unless they come from differences.
-    """
-
-    def __init__(
-        self, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: dict[str, float], exact: bool
-    ):
+    def __init__(self, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: dict[str, float]):
         self._n = self._size = n = x0.size
         if n <= MOST_PADDED:
             self._size = max(LEAST_PADDED, 1 << (n - 1).bit_length())
             lower, upper = bounds or (-np.inf, np.inf)
-            x0, bounds = self._pad(x0, 0), (self._pad(lower, -np.inf), self._pad(upper, np.inf))
-        spare = np.zeros(self._size + 2 + ALIGNMENT // 8)
-        self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 2]
-        self._evaluation[-1] = exact
+            x0, bounds = self._pad(x0), (self._pad(lower), self._pad(upper))
+        spare = np.zeros(self._size + 1 + ALIGNMENT // 8)
+        self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 1]
         with _own_settings():
-            begin, self._advance, self._again = _programs(self._size, bounds is not None, memory, tuple(limits))
+            programs = _programs(self._size, bounds is not None, memory, tuple(limits))
+            begin, self._advance, self._again, self._findings = programs
             self._state = begin(x0, bounds, np.array(list(limits.values()), float))
 
-    def _pad(self, values: Any, fill: float) -> np.ndarray:
-        padded = np.full(self._size, fill, float)
+    def _pad(self, values: Any) -> np.ndarray:
+        padded = np.zeros(self._size)
         padded[: self._n] = values
         return padded
 
     def tell(self, value: float, grad: np.ndarray) -> Reply:
-        self._evaluation[: self._n], self._evaluation[-2] = grad, value
+        self._evaluation[: self._n], self._evaluation[-1] = grad, value
         with _own_settings():
             self._state, output = self._advance(self._state, self._evaluation)
         reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
-        return Reply(reply[: self._n], int(reply[-2]), int(reply[-1]))
+        return Reply(reply[: self._n], Status(int(reply[-3])), int(reply[-2]), bool(reply[-1]))
 
     def reopen(self) -> None:
         """The next `tell` gives a better value and gradient at the iterate."""
         with _own_settings():
             self._state = self._again(self._state)
+
+    def findings(self) -> Findings:
+        """What the latest check measured, in NumPy scalars."""
+        with _own_settings():
+            return jax.device_get(self._findings(self._state))
+
+
+def _without_ftol_on_a_slope(state: State, value: jax.Array, g: Vector) -> State:
+    """Among mixed units one slow step meets `ftol` far from the minimum. So on a slope, only the check may use it.
+
+    Near a minimum the slope is about the square root of what is left to gain, so a cube root is a loose test.
+    """
+    problem, x, ftol = state.problem, access.next_point(state), state.problem.limits.ftol
+    if ftol is None:
+        return state
+    slope = each(lambda g, x: g * jnp.maximum(jnp.abs(x), 1), problem.box.reduce(x, g), x).max_abs()
+    applies = access.is_checking(state) | (slope <= jnp.cbrt(ftol) * jnp.maximum(jnp.abs(value), 1))
+    return with_problem(state, replace(problem, limits=problem.limits._replace(ftol=jnp.where(applies, ftol, 0))))
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,9 +134,11 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
     def advance(packed: Packed, evaluation: jax.Array) -> tuple[Packed, jax.Array]:
         state = unpack(packed)
         layout = state.problem.layout
-        g, value = layout.pack_gradient([evaluation[:-2]]), evaluation[-2]
-        state = transition(state, value, g, state.aux)
-        counts = jnp.stack([access.summary(state).status, access.summary(state).iterations]).astype(float)
+        g, value = layout.pack_gradient([evaluation[:-1]]), evaluation[-1]
+        moved = transition(_without_ftol_on_a_slope(state, value, g), value, g, state.aux)
+        state = with_start_of(with_problem(moved, state.problem), state)
+        now = access.summary(state)
+        counts = jnp.stack([number.astype(float) for number in (now.status, now.iterations, access.is_checking(state))])
         return pack(state), jnp.concatenate([*layout.unpack(access.next_point(state)), counts])
 
     def again(packed: Packed) -> Packed:
@@ -119,4 +146,5 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
         return pack(reopen(state, state.x))
 
     begin = jax.jit(lambda *inputs: pack(first_state(*inputs)))
-    return begin, jax.jit(advance, donate_argnums=0), jax.jit(again, donate_argnums=0)
+    findings = jax.jit(lambda packed: access.findings(unpack(packed)))
+    return begin, jax.jit(advance, donate_argnums=0), jax.jit(again, donate_argnums=0), findings

@@ -111,7 +111,7 @@ def follow(array: jax.Array, like: jax.Array) -> jax.Array:
     if not (array.ndim and may_be_split(like)):
         return array
     never = jnp.broadcast_to(like > jnp.inf, array.shape)
-    return jnp.where(never, -array, array)
+    return jnp.where(never, ~array if array.dtype == bool else -array, array)
 
 
 def mesh_of(array: Any) -> Any:

@@ -238,9 +238,10 @@ def test_jax_clears_this_cache_too():
 
 
 @pytest.mark.x32
-def test_timestamps_that_jax_would_wrap():
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.jit], ids=["closure", "jit"])
+def test_timestamps_that_jax_would_wrap(wrap):
     milliseconds = 1_700_000_000_000 + 1000 * np.arange(5)
     with pytest.raises(ValueError, match="closes over holds the integer 1700000000000"):
-        run(lambda slope: jnp.sum((slope * milliseconds - 1) ** 2), 0.0)
+        run(wrap(lambda slope: jnp.sum((slope * milliseconds - 1) ** 2)), 0.0)
     seconds = milliseconds // 1000
-    assert_allclose(cached(lambda x: jnp.mean(x[0] * seconds))[1], 1.7e9, rtol=1e-6)
+    assert_allclose(cached(wrap(lambda x: jnp.mean(x[0] * seconds)))[1], 1.7e9, rtol=1e-6)

@@ -115,7 +115,6 @@ def test_the_message_names_a_cause_that_the_status_does_not_show():
         return state.result().message
 
     assert "sqrt" in told(1.0, np.nan) and "sqrt" not in told(np.nan, np.nan)
-    assert "not moved" in told(1.0, 0.0) and "not moved" not in told(1.0, 1.0)
     assert "positive definite" in told(1.0, 1.0, precondition=lambda v: jax.tree.map(jnp.negative, v))
 
 

@@ -35,7 +35,7 @@ def test_a_leaf_and_an_entry_keep_their_values():
     assert result.converged, result.message
     assert_allclose(flat(result.params), exact(START), atol=1e-6)
     assert (result.params["b"], result.params["w"][1], result.grad["b"]) == (0.5, 2, None)
-    errors = jaxlbfgs.covariance(fun, result).standard_errors()
+    errors = jaxlbfgs.covariance(fun, result).standard_errors(where={"w": True})
     assert_allclose(errors["w"][::2], np.sqrt(np.diag(np.linalg.inv(2 * A[:, FREE].T @ A[:, FREE]))), rtol=1e-6)
 
 
@@ -102,3 +102,9 @@ def test_fixing_on_resuming_keeps_the_other_options():
     assert_array_equal(flat(ask(init(state, fixed=False))), [1, 2, 2, 3])
     assert state.result().grad["b"] is None and state.problem.limits.gtol == 1e-3
     assert_array_equal(state.problem.box.lower.blocks[0], 2)
+
+
+def test_a_freed_leaf_gets_back_its_step_limit_from_a_file(tmp_path):
+    jaxlbfgs.save(tmp_path / "state.npz", init(START, fixed={"b": True}, max_step={"b": 0.25}))
+    freed = init(jaxlbfgs.load(tmp_path / "state.npz"), fixed=False)
+    assert_array_equal(freed.problem.max_step.blocks[0], [0.25, np.inf, np.inf, np.inf])

@@ -1,6 +1,8 @@
 """Without x64, JAX silently wraps 64-bit integers, such as timestamps, to 32 bits. Refuse those that would change."""
 
-from collections.abc import Callable
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jaxlbfgs._tracing.structure import structure
 
 # All but one in 2,000 wrapped integers are larger than this, and most indices and counts are smaller.
 SUSPICIOUS = 2**20
+MOST_DEPTH = 3  # of functions that name other functions. They may name each other.
 
 
 def _wraps() -> bool:
@@ -42,18 +45,29 @@ def _numpy_arrays(program: Program) -> list[np.ndarray]:
     return [np.asarray(array) for array in arrays if isinstance(array, np.ndarray)]
 
 
-def check_closed_over_integers(objective: Program, trace_again: Callable[[], Program]) -> None:
-    """A trace holds only the wrapped integers. Where there are large ones, a trace with x64 shows the originals."""
+def check_closed_over_integers(objective: Program, fun: Any, trace_again: Callable[[], Program]) -> None:
+    """A trace holds only the wrapped integers. Where there are large ones, look for their originals."""
     if not _wraps():
         return
     narrow = [a for a in _numpy_arrays(objective) if a.dtype in (np.int32, np.uint32) and a.size and a.ndim]
     if not any(max(-int(array.min()), int(array.max())) > SUSPICIOUS for array in narrow):
         return
-    try:
-        with jax.enable_x64(True):
-            wide = _numpy_arrays(trace_again())
-    except TypeError, ValueError:  # Its dtypes agree only without x64, so nothing can be shown.
-        return
+    wide: list[np.ndarray] = []
+    with contextlib.suppress(TypeError, ValueError):  # from an empty cell, or a dict whose keys cannot be sorted
+        wide += _named_by(fun, MOST_DEPTH)
+    # A trace with x64 shows the others. It fails if the dtypes in `fun` agree only without.
+    with contextlib.suppress(TypeError, ValueError), jax.enable_x64(True):
+        wide += _numpy_arrays(trace_again())
     for array in wide:
         if (integer := _out_of_range(array)) and any(np.array_equal(array.astype(a.dtype), a) for a in narrow):
             raise _refuse("An array that fun closes over", integer)
+
+
+def _named_by(value: Any, depth: int) -> Iterator[np.ndarray]:
+    """The arrays that a function names. One that is jitted keeps JAX's wrapped copy, which any new trace gets too."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, np.ndarray):
+            yield leaf
+        elif depth and callable(leaf) and inspect.isfunction(function := inspect.unwrap(leaf)):
+            names = inspect.getclosurevars(function)
+            yield from _named_by([*names.nonlocals.values(), *names.globals.values(), function.__defaults__], depth - 1)

@@ -106,7 +106,7 @@ def trace_objective(fun: Callable[..., Any], state: State, args: Any, has_aux: b
     owner = fun if type(fun) is _JITTED else None
     on_vector = _OnVector(weakref.proxy(fun) if owner else fun, layout, has_aux, gradient)
     objective = trace(on_vector, state.x, inputs, owner=owner)
-    check_closed_over_integers(objective, lambda: trace(on_vector, state.x, inputs, owner=owner))
+    check_closed_over_integers(objective, fun, lambda: trace(on_vector, state.x, inputs, owner=owner))
     check_differentiable(objective.code.jaxpr, gradient, layout)
     check_objective(lambda params: on_vector.outputs(params, jax.tree.map(_staged, args))[0], problem, state.x)
     return objective

@@ -109,12 +109,13 @@ def test_a_list_in_args_where_fun_expects_an_array():
 
 def test_the_message_names_a_cause_that_the_status_does_not_show():
     def told(value, slope, **options):
-        state = init({"x": 0.0, "counts": np.array([0, 0])}, **options)
-        for _ in range(2):
+        state = init({"x": 0.0, "counts": np.array([0, 0])}, max_evaluations=1000, **options)
+        while not state.done:
             state = tell(state, value, {"x": slope, "counts": None})
         return state.result().message
 
     assert "sqrt" in told(1.0, np.nan) and "sqrt" not in told(np.nan, np.nan)
+    assert "not moved" in told(1.0, 0.0, gtol=1e-5) and "not moved" not in told(1.0, 1.0, gtol=1e-5)
     assert "positive definite" in told(1.0, 1.0, precondition=lambda v: jax.tree.map(jnp.negative, v))
 
 

@@ -1,7 +1,7 @@
 """`run` as a layer of a training loop: 1,000 inner problems under `vmap`, in float32.
 
 Each row compares the gradient of an outer loss with the closed form in float64, by the relative 2-norm. The solves run
-to the end, or stop at a budget: the number of iterations after which that task is within --distance of its answer.
+to the end, or stop at a budget: the number of iterations after which that task is close to its answer.
 """
 
 import argparse
@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     data: Any
     solution: np.ndarray
     gradient: np.ndarray
+    close: float  # the relative distance from the solution at which a budget ends the solve
 
 
 def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -67,7 +68,7 @@ def softmax(rng: np.random.Generator) -> Layer:
         H += np.outer(shift, shift)
         w -= _solve(H, (g + penalty * w).reshape(TASKS, size)).reshape(w.shape)
     u = _solve(H, slope(w, test)[1].reshape(TASKS, size)).reshape(w.shape)
-    return Layer(solve, lambda w, data: entropy(w, data[1]), ridge, (train, test), w, -(u * w).sum(2)[:, :-1])
+    return Layer(solve, lambda w, data: entropy(w, data[1]), ridge, (train, test), w, -(u * w).sum(2)[:, :-1], 1e-3)
 
 
 def _regression(rng: np.random.Generator, kind: str) -> Layer:
@@ -97,13 +98,13 @@ def _regression(rng: np.random.Generator, kind: str) -> Layer:
     b = np.vecmat(np.matvec(B, x) - z, B)
     u = _solve(np.where(free[:, :, None] & free[:, None, :], H, np.eye(FEATURES)), b * free)
     gradient = {"ridge": -u * x, "lasso": -u * np.sign(x), "box": (b - np.matvec(H, u)) * np.sign(x) * ~free}[kind]
-    return Layer(solve, lambda x, data: squares(x, *data[2:]), t, (A, y, B, z), x, gradient)
+    return Layer(solve, lambda x, data: squares(x, *data[2:]), t, (A, y, B, z), x, gradient, 1e-4)
 
 
 LAYERS = {"softmax": softmax} | {k: lambda rng, k=k: _regression(rng, k) for k in ("ridge", "lasso", "box")}
 
 
-def measure(name: str, distance: float = 1e-4, seed: int = 0) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def measure(name: str, seed: int = 0) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Each task's relative error and its status, for the solves that ran to the end and for those with a budget."""
     layer = LAYERS[name](np.random.default_rng(seed))
 
@@ -123,7 +124,7 @@ def measure(name: str, distance: float = 1e-4, seed: int = 0) -> dict[str, tuple
     short, enough = np.zeros(TASKS, np.int32), np.full(TASKS, 64, np.int32)
     while (enough - short > 1).any():
         middle = (short + enough + 1) // 2
-        close = relative(gradients(*inputs, middle)[1][0], layer.solution) <= distance
+        close = relative(gradients(*inputs, middle)[1][0], layer.solution) <= layer.close
         short, enough = np.where(close, short, middle), np.where(close, middle, enough)
     rows = {}
     for ending, budget in (("converged", np.full_like(enough, MOST_ITERATIONS)), ("budget", enough)):
@@ -135,14 +136,13 @@ def measure(name: str, distance: float = 1e-4, seed: int = 0) -> dict[str, tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--distance", type=float, default=1e-4, help="relative to the answer")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print(
         "| Layer | End | Stopped by the budget | NaN | Off by over 1% | Median error | Largest |\n" + "| --- " * 7 + "|"
     )
     for name in options.layers:
-        for ending, (errors, status) in measure(name, options.distance, options.seed).items():
+        for ending, (errors, status) in measure(name, options.seed).items():
             counts = np.sum(status == jaxlbfgs.Status.MAX_ITERATIONS), np.isnan(errors).sum(), np.sum(errors > 0.01)
             sizes = f"{np.nanmedian(errors):.0e} | {np.nanmax(errors):.0e}"
             print(f"| {name} | {ending} | {' | '.join(map(str, counts))} | {sizes} |", flush=True)

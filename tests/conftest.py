@@ -16,6 +16,7 @@ SETTINGS = {
 MARKERS = {
     "x32": ("jax_enable_x64", False),
     "rank_promotion": ("jax_numpy_rank_promotion", "allow"),
+    "standard_dtypes": ("jax_numpy_dtype_promotion", "standard"),
     "strict_dtypes": ("jax_numpy_dtype_promotion", "strict"),
 }
 

@@ -24,6 +24,16 @@ def random_quadratic(seed, size, condition=100.0):
     return basis * np.geomspace(1, condition, size) @ basis.T, rng.normal(size=size)
 
 
+def promoting(fun):
+    """An objective that may mix dtypes, while the code around it stays strict."""
+
+    def lenient(*args):
+        with jax.numpy_dtype_promotion("standard"):
+            return fun(*args)
+
+    return lenient
+
+
 def lane(batch, index):
     """One solve out of the result of a `vmap`."""
     return jax.tree.map(lambda leaf: leaf[index], batch)

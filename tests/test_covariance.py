@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_breast_cancer
 
 import jaxlbfgs
+from tests.problems import promoting
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 3)) * [1e-3, 1, 1e3]
@@ -144,6 +145,7 @@ def test_a_gradient_from_the_host_is_differenced_within_the_bounds():
 
 
 def test_entries_follow_the_order_of_the_leaves_whatever_their_dtypes():
+    @promoting
     def fun(p):
         return (jnp.abs(p[0] - 1j) ** 2 + 3 * p[0].imag ** 2 + 9 * (p[1] - 1) ** 2 + 16 * p[2] ** 2) / 2
 

@@ -130,6 +130,7 @@ def test_hessians_against_finite_differences():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.standard_dtypes
 def test_mixed_and_complex_leaves_of_which_only_some_vary(dtype):
     def solved(c):
         def fun(p):
@@ -145,6 +146,7 @@ def test_mixed_and_complex_leaves_of_which_only_some_vary(dtype):
     assert_allclose(slope_and_curvature(solved), slope_and_curvature(lambda c: ((c / (1 + 2j)) ** 3).imag), atol=1e-3)
 
 
+@pytest.mark.standard_dtypes
 def test_complex_residuals_that_are_exactly_zero():
     """JAX gives `abs(r) ** 2` no curvature there. Here that is one residual of three, and then all."""
 

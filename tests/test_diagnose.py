@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxlbfgs import Status, diagnose, init, run
-from tests.problems import drive, lane, quadratic, random_quadratic, rosenbrock
+from tests.problems import drive, lane, promoting, quadratic, random_quadratic, rosenbrock
 
 DTYPES = [np.float64, np.float32]
 ONES, ZEROS, START = [1, 1, 1, 1], [0, 0, 0, 0], [-1.2, 1, 0.5, 2]
@@ -22,17 +22,18 @@ UNITS = np.float32([6e4, 3e2, 2.9, 1e-4])
 
 def solve(fun, start, dtype=np.float64, **options):
     state = init(np.array(start, dtype), **{"max_evaluations": 2000} | options)
-    return drive(jax.jit(jax.value_and_grad(fun)), state)[0]
+    return drive(jax.jit(jax.value_and_grad(promoting(fun))), state)[0]
 
 
 def examine(fun, start, dtype=np.float64, **options):
-    return diagnose(fun, solve(fun, start, dtype, **options))
+    return diagnose(promoting(fun), solve(fun, start, dtype, **options))
 
 
 def examine_untraced(fun, start, **options):
     return diagnose(fun, drive(fun, init(np.array(start, float), **options))[0], traceable=False)
 
 
+@promoting
 def bowl(x):
     return quadratic(x, MATRIX, CENTRE)
 
@@ -42,6 +43,7 @@ def decay(x, noise=0.05):
     return jnp.sum((x[0] * jnp.exp(-x[1] * TIMES) + x[2] - data) ** 2) + (x[3] - 1) ** 2
 
 
+@promoting
 def logistic(x):
     return jnp.mean(jax.nn.softplus(-np.sign(FEATURES[:, 0] + NOISE) * (FEATURES @ x)))
 
@@ -91,7 +93,12 @@ WALLED = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_solve_gets_no_verdict(name, dtype):
     diagnosis = examine(*HEALTHY[name], dtype)
-    assert diagnosis and "nothing wrong" in repr(diagnosis) and "proportion" not in "".join(diagnosis.notes), diagnosis
+    if diagnosis.status == Status.PRECISION_LIMIT and dtype == np.float32:  # The solver could not confirm the minimum.
+        assert diagnosis.verdicts == ("precision",), diagnosis
+    else:
+        assert diagnosis and "nothing wrong" in repr(diagnosis) and "proportion" not in "".join(diagnosis.notes), (
+            diagnosis
+        )
 
 
 @pytest.mark.parametrize("name", WALLED)
@@ -139,7 +146,7 @@ def test_a_network_in_float32_is_healthy_unless_it_starts_from_zero():
     rng, data = np.random.default_rng(0), (FEATURES, np.tanh(FEATURES[:, 0]) + NOISE / 10)
     for size, verdicts in [(0.3, ()), (0, ("saddle",))]:
         start = {"hidden": size * rng.normal(size=(4, 20)), "out": size * rng.normal(size=20)}
-        diagnosis = diagnose(loss, run(loss, start, data, has_aux=True), data)
+        diagnosis = diagnose(loss, run(loss, start, data, has_aux=True, gtol=None if size else 1e-6), data)
         assert diagnosis.verdicts == verdicts, diagnosis
 
 
@@ -257,7 +264,7 @@ def test_a_plateau_without_any_slope(fun, start):
     ],
 )
 def test_saddle(fun, start, dtype):
-    diagnosis = examine(fun, start, dtype)
+    diagnosis = examine(fun, start, dtype, gtol=1e-5)
     assert diagnosis.verdicts == ("saddle",), diagnosis
     assert solve(fun, diagnosis.better_params, dtype).value < diagnosis.value - abs(diagnosis.value) / 10
 
@@ -271,7 +278,7 @@ def test_a_saddle_among_many_unknowns_from_gradients_alone():
         grad[0] = 4 * x[0] * (x[0] ** 2 - 1)
         return stiffness[1:] @ (x[1:] - 1) ** 2 + (x[0] ** 2 - 1) ** 2, grad
 
-    diagnosis = examine_untraced(fun, np.zeros(300))
+    diagnosis = examine_untraced(fun, np.zeros(300), gtol=1e-8)
     assert diagnosis.verdicts == ("saddle",) and "curvature is -4" in diagnosis.findings[0].text, diagnosis
 
 

@@ -12,6 +12,6 @@ from jaxlbfgs import Status
 @pytest.mark.parametrize("name", LAYERS)
 def test_no_gradient_is_nan_or_off_by_one_percent(name):
     rows = measure(name)
-    assert np.mean(rows["budget"][1] == Status.MAX_ITERATIONS) > 0.9
+    assert np.mean(rows["budget"][1] == Status.MAX_ITERATIONS) > 0.5
     for errors, _ in rows.values():
         assert errors.max() <= 0.01

@@ -26,7 +26,7 @@ def limited(budget, ftol, target):
         result = jaxlbfgs.run(softened, t[4:], (t[:4],), max_iterations=budget, ftol=ftol, target=target, trace=2)
         x = result.state.result().params
         others = result.grad[0], result.trace.value[0], x[0] - x[1], result.inverse_hessian(T)[0]
-        return jnp.array([result.params[0], result.value, *others, result.status])
+        return jnp.array([result.params[0], result.value, *others, result.status.astype(float)])
 
     value, *both = jacobians(solved, np.hstack([T, START]))
     return value[-1], jnp.stack(both)[:, :-1]
@@ -96,12 +96,11 @@ def test_a_flat_direction_gives_nan_only_where_it_matters(curved):
     ("terms", "start", "expected"),
     [
         ((1, 0, 0), 1.0, [0.5, 0]),
-        ((-1, 0, 0), 0.0, [np.nan, 0]),
         ((0, 0, 0), 1.0, [np.nan, 0]),
         ((1, 2, 0), 1.1, [np.nan, np.nan]),
         ((1, 2, 1e-10), 1.1, [1e-10 / 2, 0]),
     ],
-    ids=["regular", "saddle", "degenerate", "kink", "narrow valley"],
+    ids=["regular", "degenerate", "kink", "narrow valley"],
 )
 def test_points_without_curvature(terms, start, expected):
     assert_allclose(
@@ -189,6 +188,17 @@ def test_a_fit_in_calendar_years_has_the_derivative_of_the_pseudo_inverse():
     norms = np.linalg.norm(design, axis=0)
     for found in both_modes(lambda y: jaxlbfgs.run(lambda w: jnp.sum((design @ w - y) ** 2), np.zeros(3)).params, y):
         assert_allclose(found, np.linalg.pinv(design / norms) / norms[:, None], rtol=1e-3)
+
+
+def test_a_maximum_that_meets_gtol_has_no_derivative():
+    assert np.isnan(jit(jax.grad(lambda t: jaxlbfgs.run(lambda x: jnp.cos(x - t), 0.0, gtol=1e-6).params))(0.0))
+
+
+def test_a_symmetric_start_gives_the_derivative_of_a_minimum():
+    def first(a):
+        return jaxlbfgs.run(lambda x: (x[0] - a * (1 + x[1] ** 2)) ** 2 + (x[1] ** 2 - 1) ** 2, np.zeros(2)).params[0]
+
+    assert_allclose(jit(jax.grad(first))(1.0), 2, rtol=1e-6)
 
 
 @pytest.mark.x32

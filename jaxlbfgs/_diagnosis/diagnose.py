@@ -91,7 +91,7 @@ def diagnose(
     Example:
         >>> import jax.numpy as jnp, jaxlbfgs
         >>> fun = lambda x: (x[0] * x[1] - 1) ** 2
-        >>> jaxlbfgs.diagnose(fun, jaxlbfgs.run(fun, jnp.zeros(2))).verdicts
+        >>> jaxlbfgs.diagnose(fun, jaxlbfgs.run(fun, jnp.zeros(2), gtol=1e-6)).verdicts
         ('saddle',)
     """
     if not isinstance(result, Result | State):

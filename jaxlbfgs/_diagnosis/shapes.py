@@ -3,7 +3,6 @@
 These verdicts rest on values: curvature and slopes only say where to look.
 """
 
-import itertools
 import math
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from jaxlbfgs._diagnosis.case import NEAR, UNFINISHED, Case, Finding
 from jaxlbfgs._diagnosis.check_gradient import listing
 from jaxlbfgs._diagnosis.landscape import Descent
-from jaxlbfgs._local.kinks import find_kink
+from jaxlbfgs._local.kinks import HALVINGS, find_kink
 
 
 def saddle(case: Case) -> Finding | None:
@@ -68,7 +67,7 @@ def is_saturated(case: Case) -> bool:
     outward = land.walk((x * (2**k - 1) for k in range(1, 6)), case.material)
     if not all(-case.material <= point.drop <= case.level for point in outward):
         return False
-    return land.walk([x / 32 - x], 0)[0].drop < -1e3 * case.level
+    return land.walk([-x], 0)[0].drop < -1e3 * case.level
 
 
 def kink(case: Case) -> Finding | None:
@@ -94,11 +93,19 @@ def kink(case: Case) -> Finding | None:
 
 
 def _cliff(case: Case) -> float:
-    """A rise of the value over a very short step downhill, which is as high over one that is 16 times as long."""
-    land, downhill = case.land, -np.sign(case.land.slope) * case.land.sizes
-    steps = (downhill * t for t in 2 * 16.0 ** np.arange(-7, -2) if t > 4 * case.probe.eps)
-    pairs = itertools.pairwise(-point.drop for point in land.walk(steps, math.inf))
-    return next((near for near, far in pairs if near > 1e3 * case.rounding and 0.5 < far / near < 2), 0.0)
+    """A rise of the value a little way downhill that outlasts bisection, or else 0."""
+    land, downhill = case.land, -np.sign(case.land.slope) * case.land.sizes / 30
+
+    def rise(t: float) -> float:
+        return -land.walk([downhill * t], 0)[0].drop
+
+    near, far, height = 0.0, 1.0, rise(1)
+    if not height > 1e3 * case.rounding:
+        return 0.0
+    for _ in range(HALVINGS):
+        middle = (near + far) / 2
+        near, far = (near, middle) if rise(middle) > height / 2 else (middle, far)
+    return jump if (jump := rise(far) - rise(near)) > height / 2 else 0.0
 
 
 def stopped_early(case: Case) -> Finding | None:

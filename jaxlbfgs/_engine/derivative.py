@@ -154,6 +154,11 @@ def _tangents(objective: Program, box: Box, end: State, outputs: Outputs, change
     return Outputs(dx, params, value, aux, undefined(moved, outputs.others))
 
 
+def _dot(v: Vector, tangent: Vector) -> jax.Array:
+    """As `Vector.dot`, whose fastest form JAX cannot transpose."""
+    return sum((scalar(block.sum()) for block in (v * tangent).blocks), scalar(0))
+
+
 class _Partials:
     """The partial derivatives along one change of the inputs, with the variables held that `point` holds.
 
@@ -178,12 +183,12 @@ class _Partials:
     def value(self, x: Vector, l1: Vector | None) -> jax.Array:
         total = scalar(self._data_slope(x, self.dt) if self.dt else 0)
         if self.dl1 is not None:
-            total += (x * self.sign).dot(self.dl1)
+            total += _dot(x * self.sign, self.dl1)
         if self.w is not None:
             slope, inward = evaluate(self.objective, x).g, self.point.inward(self.local.box)
             if l1 is not None:  # A bound at zero moves into the box.
                 slope += each(lambda sign, inward: jnp.where(sign == 0, inward, sign), self.sign, inward) * l1
-            total += each(lambda inward, slope: jnp.where(inward == 0, 0, slope), inward, slope).dot(self.w)
+            total += _dot(each(lambda inward, slope: jnp.where(inward == 0, 0, slope), inward, slope), self.w)
         return total
 
     def force(self, x: Vector) -> Vector:

@@ -9,17 +9,16 @@ from jaxlbfgs._method import access
 from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status
-from jaxlbfgs._vectors.vector import Vector, each
+from jaxlbfgs._vectors.vector import Vector, each, randomised
 
 
 def zero_where(mask: Vector | None, v: Vector) -> Vector:
     return v if mask is None else each(lambda m, block: jnp.where(m, block.dtype.type(0), block), mask, v)
 
 
-def random_like(like: Vector) -> Vector:
-    """Numbers between -1 and 1 that are the same on every call."""
-    pairs = zip(jax.random.split(jax.random.key(0), len(like.blocks)), like.blocks, strict=True)
-    return like.full(0) + Vector(jax.random.uniform(key, block.shape, block.dtype, -1, 1) for key, block in pairs)
+def random_like(like: Vector, seed: jax.Array | int = 0) -> Vector:
+    """Random signs, with factors that keep two terms from cancelling exactly."""
+    return randomised(like.full(1), jnp.asarray(seed))
 
 
 def at_bounds(box: Box, x: Vector) -> tuple[Vector, Vector]:

@@ -20,13 +20,11 @@ LEAST_ROW = 1e-2  # of the largest, over sqrt(n). Two random products seldom giv
 
 def row_norms(product: Product, units: Vector, round: jax.Array | int, samples: int = 2) -> Vector:
     """Estimates for the Hessian in these units. Each `round` has its own random vectors."""
-    noise = random_like(units)
 
-    def sample(i: jax.Array) -> Vector:
-        weights = each(lambda z: 2 * (z - jnp.round(z)), noise * (100 + 10 * i))  # uniform, and cheaper than a new draw
-        return abs(product(units * weights) * units)
+    def sample(seed: jax.Array) -> Vector:
+        return abs(product(units * random_like(units, seed)) * units)
 
-    return each(lambda rows: rows.mean(0), map_rows(sample, jnp.arange(samples) + samples * round))
+    return each(lambda rows: rows.mean(0), map_rows(sample, jnp.arange(samples, dtype=jnp.int32) + samples * round))
 
 
 def balanced(units: Vector, rows: Vector) -> Vector:

@@ -81,7 +81,9 @@ class Work(NamedTuple):
             used, limit = access.summary(state).evaluations, task.evaluations
             if trips is not None:
                 limit = used + jnp.minimum(limit - used, trips)
-            state = loop(task._replace(state=with_problem(state, problem), evaluations=limit * exists), patience)
+            state = loop(
+                task._replace(state=with_problem(state, problem), evaluations=jnp.where(exists, limit, 0)), patience
+            )
             used = access.summary(state).evaluations - used
             return with_problem(state, problem), exists & ~task.is_open(state), used
 

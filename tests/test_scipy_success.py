@@ -175,6 +175,19 @@ def test_gradient_of_the_wrong_sign(options):
     assert "gradient" in result.message
 
 
+def test_a_minimum_is_a_success_where_the_tolerance_is_out_of_reach():
+    result = minimize(lambda x: np.sum(np.exp(x) - [3, 5, 7] * x), np.zeros(3), jac="3-point", options={"gtol": 1e-300})
+    assert result.success
+    np.testing.assert_allclose(result.x, np.log([3, 5, 7]), atol=1e-7)
+
+
+def test_a_failure_names_noise():
+    rng = np.random.default_rng(0)
+    result = minimize(lambda x: rosen(x) + 1e-2 * rng.normal(), [-1.2, 1])
+    assert result.status == 2
+    assert "noise" in result.message and "finite differences" in result.message
+
+
 @either_rule
 @either_gradient
 def test_unbounded(exact, options):
@@ -199,6 +212,12 @@ def test_objective_in_float32(exact, options):
     result = minimize(lambda x: rosen(x.astype(np.float32)) + np.float32(1), [-1.2, 1], jac=jac, options=options)
     assert result.success
     np.testing.assert_allclose(result.x, 1, atol=1e-2)
+
+
+@pytest.mark.parametrize("size", [4, 6, 8])
+def test_line_searches_do_not_chase_the_error_of_the_differences(size):
+    result = minimize(rosen, np.zeros(size))
+    assert result.success and result.njev < 3 * result.nit
 
 
 def test_differences_get_the_budget_that_their_higher_accuracy_takes():

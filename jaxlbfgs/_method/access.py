@@ -51,6 +51,12 @@ def is_checking(state: State) -> jax.Array:
     return state.scalars.is_in(Phase.FLOOR, Phase.UNITS, Phase.NEWTON, Phase.VERDICT)
 
 
+def retries(state: State) -> jax.Array:
+    """How many trials the descent's line search has rejected, once one of them has overshot."""
+    now = state.scalars
+    return jnp.where(now.is_in(Phase.DESCEND) & jnp.isfinite(now.search.high.step), now.search.trials, 0)
+
+
 def remaining(state: State) -> Remaining:
     now = state.scalars
     step = state.direction.astype(state.x.dtype) * now.length * state.units

@@ -103,6 +103,13 @@ def with_start_of(state: State, earlier: State) -> State:
     return replace(state, scalars=state.scalars._replace(progress=progress))
 
 
+def give_up_search(state: State) -> State:
+    """Ask for the iterate's own value and gradient. They end the line search, and the check takes over."""
+    now = state.scalars
+    search = line_search.start(now.value, now.search.slope, now.search.step)
+    return replace(state, trial=state.x, scalars=now._replace(search=search))
+
+
 def question(state: State) -> tuple[State, jax.Array]:
     """If the solve has ended on its own, ask for an evaluation at its iterate, and say so.
 

@@ -29,7 +29,7 @@ MOST_ROUNDS = 3  # of shortening. A step across the whole of a narrow well under
 LEAST_BEND, AIMED_BEND, CLEAR_CHANGE = 30, 1e3, 1e8
 MOST_BEND = 1e7  # A longer step that bends f by more has left a plateau, and says nothing of the slope on it.
 MOST_GROWTH, MOST_GROWTHS = 100, 12  # of a step in one round, and the rounds. They reach a unit of about 1e30.
-CHANGED = 10  # A fit that changes no step by this factor leaves the gradient as good as it was.
+CHANGED = 5  # A fit that changes no step by this factor leaves the gradient as good as it was.
 
 
 class Response(NamedTuple):

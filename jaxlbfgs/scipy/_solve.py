@@ -20,6 +20,7 @@ FAILURES = (*STALLS, Status.DIVERGED)
 VERDICTS = (*STALLS, Status.NOT_FINITE, Status.CONVERGED, Status.GTOL_REACHED, Status.FTOL_REACHED)
 REFIT = 1e-6  # The steps of the differences are fitted again once f has fallen by this share...
 NOISIER = 4  # ...or the solver has found this many times more noise in it.
+MOST_RETRIES = 2  # A search that needs more, all within the steps of the differences, is only chasing their error.
 
 
 class Outcome(NamedTuple):
@@ -59,10 +60,13 @@ class Solve:
             if self.objective.nfev + self.objective.cost > self.maxfun:
                 return Outcome(self.path, Status.MAX_EVALUATIONS, iterations, None)
 
-            point = self.path[-1]
+            point, differences = self.path[-1], self.differences
             if improved:
                 self.stepper.reopen()
                 self.path.append(latest := self.objective(point.x))
+            elif reply.retries > MOST_RETRIES and differences and not differences.resolves(point.x, reply.trial):
+                self.stepper.give_up_search()
+                latest = point
             else:
                 latest = point if np.array_equal(reply.trial, point.x) else self.objective(reply.trial)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxlbfgs._method import access
 from jaxlbfgs._method.findings import Findings
-from jaxlbfgs._method.lifecycle import reopen, with_problem, with_start_of
+from jaxlbfgs._method.lifecycle import give_up_search, reopen, with_problem, with_start_of
 from jaxlbfgs._method.state import State
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.transition import transition
@@ -40,6 +40,15 @@ class Reply(NamedTuple):
     status: Status
     iterations: int
     is_checking: bool
+    retries: int  # in the descent's line search
+
+
+class Programs(NamedTuple):
+    begin: Callable[..., Packed]
+    advance: Callable[[Packed, np.ndarray], tuple[Packed, jax.Array]]
+    reopen: Callable[[Packed], Packed]
+    give_up_search: Callable[[Packed], Packed]
+    findings: Callable[[Packed], Findings]
 
 
 @contextlib.contextmanager
@@ -68,9 +77,8 @@ class Stepper:
         spare = np.zeros(self._size + 1 + ALIGNMENT // 8)
         self._evaluation = spare[-spare.ctypes.data % ALIGNMENT // 8 :][: self._size + 1]
         with _own_settings():
-            programs = _programs(self._size, bounds is not None, memory, tuple(limits))
-            begin, self._advance, self._again, self._findings = programs
-            self._state = begin(x0, bounds, np.array(list(limits.values()), float))
+            self._programs = _programs(self._size, bounds is not None, memory, tuple(limits))
+            self._state = self._programs.begin(x0, bounds, np.array(list(limits.values()), float))
 
     def _pad(self, values: Any) -> np.ndarray:
         padded = np.zeros(self._size)
@@ -80,19 +88,25 @@ class Stepper:
     def tell(self, value: float, grad: np.ndarray) -> Reply:
         self._evaluation[: self._n], self._evaluation[-1] = grad, value
         with _own_settings():
-            self._state, output = self._advance(self._state, self._evaluation)
+            self._state, output = self._programs.advance(self._state, self._evaluation)
         reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
-        return Reply(reply[: self._n], Status(int(reply[-3])), int(reply[-2]), bool(reply[-1]))
+        status, iterations, is_checking, retries = map(int, reply[self._size :].tolist())
+        return Reply(reply[: self._n], Status(status), iterations, bool(is_checking), retries)
 
     def reopen(self) -> None:
         """The next `tell` gives a better value and gradient at the iterate."""
         with _own_settings():
-            self._state = self._again(self._state)
+            self._state = self._programs.reopen(self._state)
+
+    def give_up_search(self) -> None:
+        """The next `tell` repeats the value and gradient at the iterate, in place of those at the trial."""
+        with _own_settings():
+            self._state = self._programs.give_up_search(self._state)
 
     def findings(self) -> Findings:
         """What the latest check measured, in NumPy scalars."""
         with _own_settings():
-            return jax.device_get(self._findings(self._state))
+            return jax.device_get(self._programs.findings(self._state))
 
 
 def _without_ftol_on_a_slope(state: State, value: jax.Array, g: Vector) -> State:
@@ -109,7 +123,7 @@ def _without_ftol_on_a_slope(state: State, value: jax.Array, g: Vector) -> State
 
 
 @functools.lru_cache(maxsize=64)
-def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ...]) -> tuple[Callable[..., Any], ...]:
+def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ...]) -> Programs:
     def first_state(x0: jax.Array, bounds: Any, limits: jax.Array) -> State:
         options: Any = dict(zip(names, limits, strict=True))
         return start(x0, bounds=bounds, memory=memory, **options)
@@ -138,13 +152,16 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
         moved = transition(_without_ftol_on_a_slope(state, value, g), value, g, state.aux)
         state = with_start_of(with_problem(moved, state.problem), state)
         now = access.summary(state)
-        counts = jnp.stack([number.astype(float) for number in (now.status, now.iterations, access.is_checking(state))])
+        counts = jnp.array([now.status, now.iterations, access.is_checking(state), access.retries(state)], float)
         return pack(state), jnp.concatenate([*layout.unpack(access.next_point(state)), counts])
 
-    def again(packed: Packed) -> Packed:
-        state = unpack(packed)
-        return pack(reopen(state, state.x))
+    def changing(change: Callable[[State], State]) -> Callable[[Packed], Packed]:
+        return jax.jit(lambda packed: pack(change(unpack(packed))), donate_argnums=0)
 
-    begin = jax.jit(lambda *inputs: pack(first_state(*inputs)))
-    findings = jax.jit(lambda packed: access.findings(unpack(packed)))
-    return begin, jax.jit(advance, donate_argnums=0), jax.jit(again, donate_argnums=0), findings
+    return Programs(
+        begin=jax.jit(lambda *inputs: pack(first_state(*inputs))),
+        advance=jax.jit(advance, donate_argnums=0),
+        reopen=changing(lambda state: reopen(state, state.x)),
+        give_up_search=changing(give_up_search),
+        findings=jax.jit(lambda packed: access.findings(unpack(packed))),
+    )

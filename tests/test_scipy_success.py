@@ -214,6 +214,15 @@ def test_objective_in_float32(exact, options):
     np.testing.assert_allclose(result.x, 1, atol=1e-2)
 
 
+@either_gradient
+def test_a_minimum_of_zero_in_float32(exact):
+    jac = (lambda x: rosen_der(x.astype(np.float32))) if exact else None
+    for seed in range(10):
+        result = minimize(lambda x: rosen(x.astype(np.float32)), np.random.default_rng(seed).normal(0, 0.3, 3), jac=jac)
+        assert result.success
+        np.testing.assert_allclose(result.x, 1, atol=1e-3)
+
+
 @pytest.mark.parametrize("size", [4, 6, 8])
 def test_line_searches_do_not_chase_the_error_of_the_differences(size):
     result = minimize(rosen, np.zeros(size))

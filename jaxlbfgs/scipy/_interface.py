@@ -185,10 +185,11 @@ def _minimize(
         if by_differences:
             jac = _read_differences(jac, eps, finite_diff_rel_step, (lower, upper), mapper)
         objective = Objective(fun, jac, args)
-        outcome = Solve(objective, x0, box, memory, limits).run(None if callback is None else _read_callback(callback))
+        solve = Solve(objective, x0, box, memory, limits)
+        outcome = solve.run(None if callback is None else _read_callback(callback))
 
     x, value, grad = outcome.path[-1]
-    status, message = _ending(outcome, by_differences)
+    status, message = _ending(outcome, solve.stepper.precision, by_differences)
     if status == 0 and fixed.all():
         message = "All independent variables were fixed by bounds."
     return OptimizeResult(
@@ -205,10 +206,10 @@ def _minimize(
     )
 
 
-def _ending(outcome: Outcome, by_differences: bool) -> tuple[int, str]:
+def _ending(outcome: Outcome, precision: str, by_differences: bool) -> tuple[int, str]:
     if outcome.findings is None:
         return ENDINGS[outcome.status]
-    cause, _ = measured_cause(outcome.findings, "float64")  # The advice is for objectives in JAX.
+    cause, _ = measured_cause(outcome.findings, precision)  # The advice is for objectives in JAX.
     return 2, f"ABNORMAL: {cause}." + " The gradient comes from finite differences." * by_differences
 
 

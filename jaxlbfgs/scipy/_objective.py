@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlbfgs.scipy._differences import Differences
+from jaxlbfgs.scipy._differences import Differences, fits_float32
 
 
 class Point(NamedTuple):
@@ -25,6 +25,7 @@ class Objective:
         self.differences = jac if isinstance(jac, Differences) else None
         self.sample = functools.partial(_sample, fun, args)
         self.njev = 0
+        self.is_float32 = True  # whether every value so far could have been computed in float32
 
     @property
     def nfev(self) -> int:
@@ -46,6 +47,7 @@ class Objective:
         elif callable(self._jac):
             grad = self._jac(x.copy(), *self._args)
         self.njev += 1
+        self.is_float32 = self.is_float32 and fits_float32(value)
         return Point(x, value, _gradient(grad, x.size, value))
 
 

@@ -54,7 +54,7 @@ class Solve:
                     return Outcome(self.path, Status.STOPPED, iterations, None)
 
             status, findings = self._verdict(reply)
-            improved = self._improve_differences(reply, status)
+            improved = self._lower_precision(status) or self._improve_differences(reply, status)
             if status != Status.RUNNING and not improved:
                 return Outcome(self.path, status, iterations, findings)
             if self.objective.nfev + self.objective.cost > self.maxfun:
@@ -78,6 +78,13 @@ class Solve:
         if reply.status == Status.PRECISION_LIMIT and findings.finding in (Finding.MINIMUM, Finding.NEAR_MINIMUM):
             return Status.CONVERGED, None
         return reply.status, findings
+
+    def _lower_precision(self, status: Status) -> bool:
+        """Whether the solver has failed for expecting float64 of an objective in float32, and now knows better."""
+        if status not in STALLS or not self.objective.is_float32 or self.stepper.precision == "float32":
+            return False
+        self.stepper.precision = "float32"
+        return True
 
     def _improve_differences(self, reply: Reply, status: Status) -> bool:
         """Whether they have changed, which voids what the solver has made of their gradient at the iterate."""

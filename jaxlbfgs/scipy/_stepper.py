@@ -45,7 +45,7 @@ class Reply(NamedTuple):
 
 class Programs(NamedTuple):
     begin: Callable[..., Packed]
-    advance: Callable[[Packed, np.ndarray], tuple[Packed, jax.Array]]
+    advance: Callable[[Packed, np.ndarray, str], tuple[Packed, jax.Array]]
     reopen: Callable[[Packed], Packed]
     give_up_search: Callable[[Packed], Packed]
     findings: Callable[[Packed], Findings]
@@ -69,6 +69,7 @@ class Stepper:
     """One solve, whose first evaluation is at `x0`. `limits` holds tolerances and budgets, named as in `run`."""
 
     def __init__(self, x0: np.ndarray, bounds: Bounds | None, memory: int | None, limits: dict[str, float]):
+        self.precision = "float64"  # of the values, from which the solver takes its tolerances
         self._n = self._size = n = x0.size
         if n <= MOST_PADDED:
             self._size = max(LEAST_PADDED, 1 << (n - 1).bit_length())
@@ -88,7 +89,7 @@ class Stepper:
     def tell(self, value: float, grad: np.ndarray) -> Reply:
         self._evaluation[: self._n], self._evaluation[-1] = grad, value
         with _own_settings():
-            self._state, output = self._programs.advance(self._state, self._evaluation)
+            self._state, output = self._programs.advance(self._state, self._evaluation, self.precision)
         reply = np.asarray(output)  # This waits for the program, after which its input can be refilled.
         status, iterations, is_checking, retries = map(int, reply[self._size :].tolist())
         return Reply(reply[: self._n], Status(status), iterations, bool(is_checking), retries)
@@ -145,10 +146,10 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
         ]
         return jax.tree.unflatten(tree, leaves)
 
-    def advance(packed: Packed, evaluation: jax.Array) -> tuple[Packed, jax.Array]:
+    def advance(packed: Packed, evaluation: jax.Array, precision: str) -> tuple[Packed, jax.Array]:
         state = unpack(packed)
         layout = state.problem.layout
-        g, value = layout.pack_gradient([evaluation[:-1]]), evaluation[-1]
+        g, value = layout.pack_gradient([evaluation[:-1]]), evaluation[-1].astype(precision)
         moved = transition(_without_ftol_on_a_slope(state, value, g), value, g, state.aux)
         state = with_start_of(with_problem(moved, state.problem), state)
         now = access.summary(state)
@@ -160,7 +161,7 @@ def _programs(size: int, bounded: bool, memory: int | None, names: tuple[str, ..
 
     return Programs(
         begin=jax.jit(lambda *inputs: pack(first_state(*inputs))),
-        advance=jax.jit(advance, donate_argnums=0),
+        advance=jax.jit(advance, static_argnums=2, donate_argnums=0),
         reopen=changing(lambda state: reopen(state, state.x)),
         give_up_search=changing(give_up_search),
         findings=jax.jit(lambda packed: access.findings(unpack(packed))),

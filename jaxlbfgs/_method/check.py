@@ -20,7 +20,7 @@ from jaxlbfgs._method import newton, units, verdict
 from jaxlbfgs._method.curvature import Gradient, Model, Pair
 from jaxlbfgs._method.findings import Finding, Findings, Workspace
 from jaxlbfgs._method.precision import Precision
-from jaxlbfgs._method.probe import ABOVE_NOISE, FLOOR_PLACES, Probe, Sizes, probe_size
+from jaxlbfgs._method.probe import ABOVE_NOISE, DISAGREEING, FLOOR_PLACES, Probe, Sizes, probe_size
 from jaxlbfgs._method.state import Phase, Problem
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.turn import Turn
@@ -42,7 +42,7 @@ class Points(NamedTuple):
 class Carry(NamedTuple):
     """What the check can change."""
 
-    turn: Bundle[tuple[Turn, jax.Array]]  # with whether it needs the check
+    turn: Bundle[Turn]
     findings: Bundle[Findings]
     work: Workspace
     units: Vector
@@ -60,7 +60,9 @@ def advance(problem: Problem, precision: Precision, mask: jax.Array, carry: Carr
     check.restart()
     check.aim()
     turn, found = select(mask, (check.turn, check.found), check.entry)
-    return Carry(Bundle.of((turn, check.is_needed)), Bundle.of(found), check.work, check.units, check.model)
+    return Carry(
+        Bundle.of(turn._replace(needs_check=jnp.bool_(False))), Bundle.of(found), check.work, check.units, check.model
+    )
 
 
 class _Check:
@@ -68,7 +70,7 @@ class _Check:
 
     def __init__(self, problem: Problem, precision: Precision, mask: jax.Array, carry: Carry, points: Points):
         self.problem, self.box, self.precision, self.mask, self.points = problem, problem.box, precision, mask, points
-        (turn, self.is_needed), found = carry.turn.open(), carry.findings.open()
+        turn, found = carry.turn.open(), carry.findings.open()
         self.entry = self.settled = turn, found
         self.turn, self.found = turn, select(turn.was_in(Phase.START), Findings.start(), found)
         self.work, self.units, self.model = carry.work, carry.units, carry.model
@@ -107,10 +109,11 @@ class _Check:
         found = found._replace(probe_size=jnp.where(is_probe & (aim == 0), jnp.abs(probe.curvature), aim))
         sizes = Sizes.of(turn.now, found, precision)
 
-        # Negative curvature is followed until the values show it.
+        # Negative curvature is followed until the values show it, or at least do not deny it.
         least, has_effect = precision.handover * sizes.size, (turn.seen.pair.yDy != 0) | (turn.now.gradient_norm != 0)
         search, again = probe.retake(turn.now.search, aim, has_effect | is_newton, is_newton & (probe.curvature < 0))
-        escapes = (is_units | is_newton) & probe.is_lower(found, least)
+        is_concave = is_newton & ~again & (probe.change <= 0) & (probe.mismatch < -DISAGREEING * probe.curvature)
+        escapes = ((is_units | is_newton) & probe.is_lower(found, least)) | is_concave
         is_taken = is_probe & ~again & ~escapes
         turn = select(is_probe & again, turn.noting(search=search), select(is_floor, turn.to(Phase.UNITS), turn))
         self.turn = select(escapes, self.turn.stepped().to(Phase.DESCEND).restarted(escapes), turn)
@@ -148,7 +151,6 @@ class _Check:
         measured = found._replace(
             rounds=found.rounds + 1,
             inverse_curvature=jnp.where(wanted & (inverse > 0) & (inverse < jnp.inf), inverse, self.model.gain),
-            condition=jnp.where(this.changed, 1, found.condition),
         )
         phase = jnp.where(this.is_odd, turn.phase, Phase.DESCEND.value)
         after = turn.to(phase).restarted(this.changed | (self.model.pairs == 0))
@@ -225,7 +227,7 @@ class _Check:
         turn, found, now, x, D = self.turn, self.found, self.turn.now, self.x, self.model.D
         r = self.box.reduce(x, self.g) * self.units
         source = select(now.is_in(Phase.NEWTON), newton.gradient(self.work, self.box, x) * self.units, r)
-        at_x, unit = (jnp.where(norm == 0, 1, norm) for norm in max_norms(r, source))
+        at_x, unit = map(Gradient.unit_of, max_norms(r, source))
         gradient = Gradient(select(self.mask, shrink(source, unit, D.dtype), turn.seen.gradient.g), unit)
         turn = turn.teaching(sg=turn.seen.pair.sg / jnp.where(turn.was_in(Phase.NEWTON), unit, 1))
 

@@ -25,7 +25,11 @@ class Gradient(NamedTuple):
     """The reduced gradient in the scaled unknowns, which is `unit * g`."""
 
     g: Vector
-    unit: jax.Array  # its max-norm, or 1 if that is zero
+    unit: jax.Array
+
+    @staticmethod
+    def unit_of(max_norm: jax.Array) -> jax.Array:
+        return jnp.maximum(max_norm, float(jnp.finfo(max_norm.dtype).tiny))
 
 
 class Pair(NamedTuple):

@@ -149,15 +149,6 @@ def with_problem(state: State, problem: Problem | None) -> State:
     return replace(state, problem=problem)  # type: ignore[arg-type]
 
 
-def to_carry(state: State, bundled: bool) -> Any:
-    """What a loop carries from one evaluation to the next."""
-    return replace(with_problem(state, None), scalars=Bundle.of(state.scalars) if bundled else state.scalars)  # type: ignore[arg-type]
-
-
-def from_carry(carry: Any, problem: Problem, bundled: bool) -> State:
-    return replace(carry, problem=problem, scalars=carry.scalars.open() if bundled else carry.scalars)
-
-
 def map_model(function: Callable[[Any], Any], state: State) -> State:
     """`state`, with `function` applied to the pytree of its curvature model."""
     return replace(state, model=function(state.model))

@@ -30,12 +30,19 @@ class Measurement(NamedTuple):
     finite: jax.Array
     unchanged: jax.Array  # whether the value and the gradient are exactly those at the iterate
 
+    @staticmethod
+    def blank(state: State) -> Measurement:
+        """Something of the right types, for a loop to start with."""
+        vector, number, flag = state.direction, state.scalars.value, state.scalars.resuming
+        pair = Pair(vector, vector, number, number, number, number, number, number, number, number, flag, flag)
+        return Measurement(number, Gradient(vector, number), number, pair, number, number, number, flag, flag)
+
 
 def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition: Preconditioner) -> Measurement:
     box, now, D, trial, units = state.problem.box, state.scalars, state.model.D, state.trial, state.units
     r = box.reduce(trial, g)
     norm, gradient_norm = max_norms(r * units, box.projected_gradient(trial, r))
-    unit = jnp.where(norm == 0, 1, norm)
+    unit = Gradient.unit_of(norm)
     s_unit, y_unit = now.search.step * now.length, jnp.maximum(unit, now.unit)
     s_unit = jnp.where(s_unit > 0, s_unit, 1)  # NaN, on resuming a solve whose start was not finite
     step = trial - state.x

@@ -1,7 +1,8 @@
 """The method: one pure transition from a state and an evaluation to the next state.
 
-Every evaluation, accepted or not, goes through the same code, so the objective is traced once and no lane of a
-`vmap` waits for another's line search.
+It has three stages. `judge` is the descent's view of the evaluation. `consult` adds the check's, which is rarely
+needed. `settle` moves, learns, and aims the next trial. Every evaluation goes through the same code, so the objective
+is traced once and no lane of a `vmap` waits for another's line search.
 """
 
 import functools
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlbfgs._method import check, descent, line_search
 from jaxlbfgs._method.curvature import Gradient, Model, Pair, Preconditioner
@@ -18,8 +20,9 @@ from jaxlbfgs._method.secant import Measurement, measure
 from jaxlbfgs._method.state import Aux, Phase, Problem, Scalars, State, Trace
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.turn import Turn
-from jaxlbfgs._vectors.control import Bundle, together, usually, when
-from jaxlbfgs._vectors.vector import Vector, each, scalar, select
+from jaxlbfgs._vectors.control import Bundle, changes_together, usually, when
+from jaxlbfgs._vectors.record import record, static
+from jaxlbfgs._vectors.vector import Vector, each, select
 
 
 class Position(NamedTuple):
@@ -32,76 +35,114 @@ class Position(NamedTuple):
     descent: jax.Array
 
 
-def transition(state: State, value: jax.Array, g: Vector, aux: Aux) -> State:
+@record
+class Pending:
+    """A transition under way. The turn takes the place of the state's scalars and direction."""
+
+    precision: Precision = static()
+    state: State
+    turn: Bundle[Turn]
+    g: Vector  # at the trial
+    aux: Aux
+
+    @staticmethod
+    def of(state: State, precision: Precision, turn: Turn, g: Vector, aux: Aux) -> Pending:
+        return Pending(precision, replace(state, scalars=None, direction=None), Bundle.of(turn), g, aux)  # type: ignore[arg-type]
+
+    @property
+    def needs_check(self) -> jax.Array:
+        return self.turn.open().needs_check
+
+    def with_problem(self, problem: Problem | None) -> Pending:
+        return replace(self, state=replace(self.state, problem=problem))  # type: ignore[arg-type]
+
+    def settled(self, state: State) -> Pending:
+        """The same buffers around `state`, with nothing left to do."""
+        return Pending.of(state, self.precision, Turn.idle(state, self.turn.open().seen), self.g, self.aux)
+
+    def unsettled_state(self) -> State:
+        turn = self.turn.open()
+        return replace(self.state, scalars=turn.now, direction=turn.direction)
+
+
+def transition(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array | None = None) -> State:
     """Take in the objective's value and gradient at `state.trial`, and choose the next trial."""
-    state = digest(state, value, g, aux, ~state.done)
-    return propose(replace(state, scalars=together(state.scalars)))
+    return settle(consult(judge(state, value, g, aux, ~state.done if live is None else live)))
 
 
-def digest(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) -> State:
-    """Judge the trial, move there if it is accepted, and aim the next one. Nothing changes unless `live`."""
+def at_rest(state: State, value_dtype: np.dtype) -> Pending:
+    """A transition that `settle` turns back into `state`."""
+    precision = Precision.of(state.problem.layout.block_dtypes, value_dtype)
+    return Pending.of(state, precision, Turn.idle(state, Measurement.blank(state)), state.g, state.aux)
+
+
+def judge(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) -> Pending:
+    """What the descent makes of an evaluation. Nothing changes unless `live`."""
     problem, old = state.problem, state.scalars
     precision = Precision.of(problem.layout.block_dtypes, value.dtype)
     seen = measure(state, value, g, precision.eps, preconditioner(problem, state.units))
+    idle = Turn.idle(state, seen).teaching(usable=jnp.bool_(False))
+    turn = idle._replace(live=jnp.bool_(True)).noting(
+        evaluations=old.evaluations + 1,
+        non_finite=old.non_finite + (~seen.finite).astype(jnp.int32),
+        resuming=jnp.bool_(False),
+        standing=jnp.int32(Status.RUNNING),
+    )
 
-    turn, is_rare = _judge(state, seen, precision, live)
-    carry = check.Carry(Bundle.of((turn, is_rare)), state.findings, state.workspace, state.units, state.model)
-    advance = functools.partial(check.advance, problem, precision)
-    carry = when(carry.turn.open()[1], advance, carry, check.Points(state.x, state.g, state.trial, g))
-    (turn, _), (_, findings, workspace, units, model) = carry.turn.open(), carry
+    # The evaluation was at x itself, or a trial of a line search, or else a probe.
+    is_same, is_trial = seen.unchanged & ~old.is_in(Phase.START), old.is_in(Phase.DESCEND, Phase.VERDICT)
+    resumed = select(is_same, turn.noting(status=old.standing), descent.begin(turn, state, seen))
+    turn = select(old.resuming, resumed, select(is_trial, descent.search(turn, state, seen, precision), turn))
 
+    descends = turn.was_in(Phase.DESCEND) & turn.now.is_in(Phase.DESCEND)
+    turn = turn._replace(needs_check=jnp.where(is_trial | old.resuming, turn.turns & ~descends, True))
+    state = replace(state, aux=select(live & old.resuming, aux, state.aux))
+    return Pending.of(state, precision, select(live, turn, idle), g, aux)
+
+
+def consult(pending: Pending) -> Pending:
+    """Let the check have its say, if this turn needs it."""
+    state = pending.state
+    advance = functools.partial(check.advance, state.problem, pending.precision)
+    carry = check.Carry(pending.turn, state.findings, state.workspace, state.units, state.model)
+    carry = when(pending.needs_check, advance, carry, check.Points(state.x, state.g, state.trial, pending.g))
+    state = replace(state, findings=carry.findings, workspace=carry.work, units=carry.units, model=carry.model)
+    return replace(pending, state=state, turn=carry.turn)
+
+
+def settle(pending: Pending) -> State:
+    """Move if the trial was accepted, learn from it, and set the next one."""
+    state, turn, problem = pending.state, pending.turn.open(), pending.state.problem
     by_model = turn.now.is_in(Phase.DESCEND, Phase.NEWTON)
-    at = Position(state.x, state.g, model, turn.direction, old.descent)
-    operands = state.trial, g, units, turn.seen.pair, turn.seen.gradient, turn.moves, by_model
-    at = usually(turn.turns, functools.partial(_turn, problem), at, *operands, like=g)
+    at = Position(state.x, state.g, state.model, turn.direction, turn.now.descent)
+    operands = state.trial, pending.g, state.units, turn.seen.pair, turn.seen.gradient, turn.moves, by_model
+    at = usually(turn.turns, functools.partial(_turn, problem), at, *operands, like=state.x)
 
-    now = select(turn.turns, _start_search(turn, at, by_model, findings.open().probe_size), turn.now)
-    now = _cap(now, problem, at, units, precision)
+    now = select(turn.turns, _start_search(turn, at, by_model, state.findings.open().probe_size), turn.now)
+    now = _cap(now, problem, at, state.units, pending.precision)
     status = problem.limits.status(now.status, now.value, now.gradient_norm, now.iterations, now.evaluations)
-    now = now._replace(status=jnp.where(live, status, old.status))
-    aux = select(turn.moves | (live & old.resuming), aux, state.aux)
-    trace = _record(state, now)
-    return State(problem, at.x, at.g, aux, at.direction, state.trial, at.model, units, findings, workspace, now, trace)
+    now = changes_together(now._replace(status=jnp.where(turn.live, status, now.status)), turn.now)
+    aux, trace = select(turn.moves, pending.aux, state.aux), _record(state, turn)
+    state = replace(state, x=at.x, g=at.g, aux=aux, direction=at.direction, model=at.model, scalars=now, trace=trace)
+    return replace(state, trial=_next_trial(state))
 
 
-def propose(state: State) -> State:
-    """Set the next trial, which is x itself at the end."""
+def _next_trial(state: State) -> Vector:
+    """At the end, and on resuming, it is x itself."""
     problem, now, x = state.problem, state.scalars, state.x
-    going = now.status == Status.RUNNING.value
+    going = (now.status == Status.RUNNING.value) & ~now.resuming
     moved = problem.layout.round(x + state.direction.astype(x.dtype) * (now.search.step * now.length) * state.units)
     # A direction that has broken down must not take the objective outside the bounds, as NaN would.
     moved = each(lambda old, new: jnp.where(going & jnp.isfinite(new), new, old), x, moved)
     if problem.max_step is not None:  # It may be less than the spacing of x.
         moved = each(lambda old, new, most: jnp.where(jnp.abs(new - old) <= most, new, old), x, moved, problem.max_step)
-    return replace(state, trial=problem.box.project(x, moved))
+    return problem.box.project(x, moved)
 
 
 def preconditioner(problem: Problem, units: Vector) -> Preconditioner:
     """The user's, in the scaled unknowns."""
     program = problem.precondition
     return None if program is None else lambda v: (program(v.astype(units.dtype) / units) / units).astype(v.dtype)
-
-
-def _judge(state: State, seen: Measurement, precision: Precision, live: jax.Array) -> tuple[Turn, jax.Array]:
-    """What the descent makes of the evaluation, and whether the check has anything to add."""
-    old, no = state.scalars, jnp.bool_(False)
-    now = old._replace(
-        evaluations=old.evaluations + live.astype(jnp.int32),
-        non_finite=old.non_finite + (live & ~seen.finite).astype(jnp.int32),
-        resuming=old.resuming & ~live,
-        standing=jnp.where(live, Status.RUNNING.value, old.standing),
-    )
-    turn = Turn(now, no, no, no, scalar(1), old.phase, old.value, seen, state.direction)
-    turn = turn.teaching(usable=no)
-
-    is_same = seen.unchanged & ~old.is_in(Phase.START)
-    resumed = select(is_same, turn.noting(status=old.standing), descent.begin(turn, state, seen))
-    is_trial = old.is_in(Phase.DESCEND, Phase.VERDICT)
-    searched = select(is_trial, descent.search(turn, state, seen, precision), turn)
-    turn = select(live, select(old.resuming, resumed, searched), turn)
-
-    is_ordinary = turn.now.is_in(Phase.DESCEND) & ~turn.restarts & turn.was_in(Phase.DESCEND)
-    return turn, live & jnp.where(is_trial | old.resuming, turn.turns & ~is_ordinary, True)
 
 
 def _turn(
@@ -144,10 +185,10 @@ def _cap(now: Scalars, problem: Problem, at: Position, units: Vector, precision:
     return now._replace(search=now.search._replace(step=jnp.fmin(step, longest), capped=step >= longest))
 
 
-def _record(state: State, now: Scalars) -> Trace | None:
+def _record(state: State, turn: Turn) -> Trace | None:
     if state.trace is None:
         return None
-    stepped = now.iterations > state.scalars.iterations
+    now, stepped = turn.now, turn.moves & ~turn.was_in(Phase.START)
     index = jnp.where(stepped, now.iterations - state.problem.first_iteration - 1, len(state.trace.value))
-    entries = Trace(now.value, now.gradient_norm, state.scalars.search.step, now.evaluations)
+    entries = Trace(now.value, now.gradient_norm, now.search.step, now.evaluations)
     return jax.tree.map(lambda column, entry: column.at[index].set(entry, mode="drop"), state.trace, entries)

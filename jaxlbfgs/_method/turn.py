@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxlbfgs._method.secant import Measurement
-from jaxlbfgs._method.state import Phase, Scalars
-from jaxlbfgs._vectors.vector import Vector
+from jaxlbfgs._method.state import Phase, Scalars, State
+from jaxlbfgs._vectors.vector import Vector, scalar
 
 
 class Turn(NamedTuple):
     now: Scalars
+    live: jax.Array  # There was an evaluation.
+    needs_check: jax.Array
     moves: jax.Array  # The trial becomes the iterate.
     turns: jax.Array  # The next trial lies in a new direction, which `now.phase` decides.
     restarts: jax.Array  # The model is to forget its pairs.
@@ -20,6 +22,11 @@ class Turn(NamedTuple):
     value: jax.Array  # at the iterate before it
     seen: Measurement  # The model learns its pair, and aims from its gradient. The check may replace both.
     direction: Vector
+
+    @staticmethod
+    def idle(state: State, seen: Measurement) -> Turn:
+        now, no = state.scalars, jnp.bool_(False)
+        return Turn(now, no, no, no, no, no, scalar(1), now.phase, now.value, seen, state.direction)
 
     def to(self, phase: Phase | jax.Array) -> Turn:
         now = self.now._replace(phase=jnp.int32(phase))

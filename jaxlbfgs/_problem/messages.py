@@ -73,7 +73,7 @@ _CAUSES = {
     ),
     Finding.DISAGREEMENT: (
         "the gradient disagrees with the values",
-        "Run jaxlbfgs.check_gradient. Look for a wrong given gradient or custom rule, a stop_gradient, or a jump in fun.",
+        "Run jaxlbfgs.check_gradient. Look for a wrong given gradient or custom rule, stop_gradient, or a jump.",
     ),
     Finding.EDGE: (
         "the value falls right up to where fun is NaN or infinite",

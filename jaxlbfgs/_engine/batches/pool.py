@@ -1,6 +1,5 @@
 """Many solves in a pool of lanes. A lane that has finished takes the next solve, so slow ones hold up no others."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from jax import lax
 
 from jaxlbfgs._engine.batches.lanes import lanes_last
 from jaxlbfgs._engine.batches.plan import Plan
-from jaxlbfgs._engine.loop import Task, iterate
+from jaxlbfgs._engine.loop import Task, iterate, iterate_in_step
 from jaxlbfgs._method import access
 from jaxlbfgs._method.lifecycle import halt, with_problem
 from jaxlbfgs._method.state import State
@@ -96,9 +95,10 @@ class Work(NamedTuple):
 
 
 def loop_for(plan: Plan) -> Callable[..., State]:
-    """`iterate`, for a `vmap` of this plan. Along lanes, scalars are vectors, and gain nothing from a bundle."""
-    loop = functools.partial(iterate, bundled=plan.width == 1)
-    return lanes_last(loop) if plan.lanes_last else loop
+    """The loop for a `vmap` of this plan, from a task and a patience. Among many lanes, some always need the check."""
+    if plan.width == 1:
+        return lambda task, patience=None: iterate(task)
+    return lanes_last(iterate_in_step) if plan.lanes_last else iterate_in_step
 
 
 def write_rows(table: Any, index: jax.Array, rows: Any) -> Any:

@@ -87,6 +87,12 @@ class Box(NamedTuple):
 
         return each(mask, g, *self._exits(x))
 
+    def first_order_changes(self, x: Vector, g: Vector, s: Vector) -> Vector:
+        """What each variable's part of the step `s` adds to the value, by its slope and its penalty."""
+        if self.l1 is not None:
+            g = g + each(lambda x, s, l1: jnp.sign(jnp.where(x == 0, s, x)) * l1, x, s, self.l1)
+        return each(lambda g, s: jnp.where(s == 0, 0, g * s), g, s)
+
     def restrict(self, x: Vector, reduced: Vector, d: Vector) -> Vector:
         """`d`, where a variable at a wall moves only if that leads downhill and into the box."""
         if self.is_free:

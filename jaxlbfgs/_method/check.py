@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method import newton, units, verdict
+from jaxlbfgs._method import descent, newton, units, verdict
 from jaxlbfgs._method.curvature import Gradient, Model, Pair
 from jaxlbfgs._method.findings import Finding, Findings, Workspace
 from jaxlbfgs._method.precision import Precision
@@ -72,12 +72,13 @@ class _Check:
         self.problem, self.box, self.precision, self.mask, self.points = problem, problem.box, precision, mask, points
         turn, found = carry.turn.open(), carry.findings.open()
         self.entry = self.settled = turn, found
-        self.turn, self.found = turn, select(turn.was_in(Phase.START), Findings.start(), found)
+        begun = descent.begin(turn, problem.limits, carry.model.pairs), Findings.start()
+        self.turn, self.found = select(turn.was_in(Phase.START), begun, self.entry)
         self.work, self.units, self.model = carry.work, carry.units, carry.model
 
         self.s, now, seen = points.trial - points.x, turn.now, turn.seen
-        self.r = self.box.reduce(points.x, points.g)
-        slope, self.slope_at_z = sums(self.r * self.s, newton.gradient(self.work, self.box, points.x) * self.s)
+        at_z = newton.gradient(self.work, self.box, points.x) * self.s
+        slope, self.slope_at_z = sums(self.box.first_order_changes(points.x, points.g, self.s), at_z)
         is_finite, spacing = seen.finite & jnp.isfinite(seen.curvature), precision.eps * jnp.abs(turn.value)
         self.probe = Probe(seen.value - turn.value, slope, seen.curvature, is_finite, spacing)
         self.weight = now.search.step * now.length / seen.pair.y_unit  # s over y, where both are of size 1
@@ -113,6 +114,7 @@ class _Check:
         least, has_effect = precision.handover * sizes.size, (turn.seen.pair.yDy != 0) | (turn.now.gradient_norm != 0)
         search, again = probe.retake(turn.now.search, aim, has_effect | is_newton, is_newton & (probe.curvature < 0))
         is_concave = is_newton & ~again & (probe.change <= 0) & (probe.mismatch < -DISAGREEING * probe.curvature)
+        is_concave &= found.floor <= precision.material * sizes.magnitude
         escapes = ((is_units | is_newton) & probe.is_lower(found, least)) | is_concave
         is_taken = is_probe & ~again & ~escapes
         turn = select(is_probe & again, turn.noting(search=search), select(is_floor, turn.to(Phase.UNITS), turn))
@@ -162,7 +164,10 @@ class _Check:
         points, probe, precision, pair, D = self.points, self.probe, self.precision, self.turn.seen.pair, self.model.D
         is_step = is_taken & self.turn.was_in(Phase.NEWTON)
         slope = jnp.where(is_offset, probe.slope, self.slope_at_z)
-        multiple = jnp.where(is_offset | is_step, newton.multiple(probe, slope, is_offset, precision), 0)
+        condition = self.weight * pair.sDs / pair.sy / self.found.inverse_curvature
+        multiple = newton.offset(probe, self.found.probe_size, precision)
+        multiple = jnp.where(is_offset, multiple, newton.multiple(probe, slope, condition, precision))
+        multiple = jnp.where((is_offset | is_step) & probe.is_finite, multiple, 0)
         multiple, is_offset = together((multiple, is_offset))
         self.work = newton.advance(self.work, points.g, self.s, points.trial_g - points.g, multiple, is_offset)
 
@@ -170,20 +175,23 @@ class _Check:
         squares, along = sums(r * D * r, r * pair.s)
         distance = (self.work.step / (self.units * each(jnp.sqrt, D).astype(self.units.dtype))).max_abs()
         turn, found, has_moved = self.turn, self.found, is_step & (multiple != 0)
-        residual = jnp.where(squares > 0, found.inverse_curvature * pair.y_unit * pair.y_unit * squares, 0)
-        condition = self.weight * pair.sDs / pair.sy / found.inverse_curvature
+        residual = found.inverse_curvature * pair.y_unit * (pair.y_unit * squares)
+        condition = jnp.where(has_moved & newton.is_believed(probe), condition, 1)
+        is_clear = found.residual > newton.ABOVE_ROUNDING * precision.eps**2 * self.sizes.magnitude
         gained = jnp.where(multiple == 0, 0, -multiple * (slope + multiple * probe.curvature / 2))
         found = found._replace(
             rounds=jnp.where(is_offset, 0, found.rounds + 1),
-            condition=jnp.fmax(found.condition, jnp.where(has_moved & newton.is_believed(probe), condition, 1)),
+            condition=jnp.fmax(found.condition, condition),
+            clear_condition=jnp.fmax(found.clear_condition, jnp.where(is_clear, condition, 1)),
+            recovered=~is_offset & (distance <= newton.RECOVERED * found.offset),
             offset=jnp.where(is_offset, distance, found.offset),
             decrease=jnp.where(is_offset, 0, found.decrease) + gained,
             residual=jnp.where(is_offset, residual, jnp.minimum(found.residual, residual)),
         )
         budget = newton.budget(turn.now.iterations, points.x.size)
-        found, is_final = newton.review(found, residual, distance, budget, self.sizes, precision)
+        found, is_final = newton.review(found, residual, budget, self.sizes, precision)
         is_final |= multiple == 0
-        found = select(is_final, verdict.find(found, turn.value, probe.is_finite, self.sizes, precision), found)
+        found = select(is_final, verdict.find(found, turn.now, probe.is_finite, self.sizes, precision), found)
 
         # The model sees the step that z took. Rounding can have made it indefinite.
         usable = has_moved & (pair.yDy > 0) & jnp.isfinite(self.weight * pair.sy / pair.yDy + pair.sDs)

@@ -10,7 +10,7 @@ from jaxlbfgs._method.progress import CREEP, LEAST, LEAST_ON_KINKS, PATIENCE, Pr
 from jaxlbfgs._method.secant import Measurement
 from jaxlbfgs._method.state import Phase, Scalars, State
 from jaxlbfgs._method.status import Status
-from jaxlbfgs._method.stopping import first_of
+from jaxlbfgs._method.stopping import Limits, first_of
 from jaxlbfgs._method.turn import Turn
 from jaxlbfgs._vectors.vector import select
 
@@ -18,16 +18,13 @@ BOOST = 4.0  # After a step that met no curvature, the next first trial is this 
 FIRST_REVIEW = 32  # The units are measured after this many iterations, and whenever their number has doubled.
 
 
-def begin(turn: Turn, state: State, seen: Measurement) -> Turn:
-    """After the evaluation at x, on a new objective."""
+def begin(turn: Turn, limits: Limits, pairs: jax.Array) -> Turn:
+    """After the evaluation at x, on a new objective. A model that has learnt some `pairs` is kept."""
+    seen = turn.seen
     status = jnp.where(seen.finite, turn.now.status, Status.NOT_FINITE.value)
-    turn = (
-        turn._replace(phase=jnp.int32(Phase.START))
-        .moved()
-        .noting(progress=Progress.start(seen.value, seen.gradient_norm))
-    )
-    phase = jnp.where(_is_stationary(state, seen), Phase.FLOOR.value, Phase.DESCEND.value)
-    return turn.noting(status=status).to(phase).restarted(state.model.pairs == 0)
+    turn = turn.moved().noting(progress=Progress.start(seen.value, seen.gradient_norm), status=status)
+    phase = jnp.where(_is_stationary(seen, limits), Phase.FLOOR.value, Phase.DESCEND.value)
+    return turn.to(phase).restarted(pairs == 0)
 
 
 def search(turn: Turn, state: State, seen: Measurement, precision: Precision) -> Turn:
@@ -76,7 +73,9 @@ def _accept(turn: Turn, state: State, seen: Measurement, precision: Precision, d
     is_idle = progress.idle >= PATIENCE + jnp.where(found.fruitless == 0, iterations >> 2, 0)
     is_due = (iterations >= FIRST_REVIEW) & (iterations & (iterations - 1) == 0)
     phase = first_of(
-        (is_small | is_idle | _is_stationary(state, seen), Phase.FLOOR), (is_due, Phase.REVIEW), otherwise=Phase.DESCEND
+        (is_small | is_idle | _is_stationary(seen, limits), Phase.FLOOR),
+        (is_due, Phase.REVIEW),
+        otherwise=Phase.DESCEND,
     )
 
     # A step that was cut short lowers f by little however far the minimum is, so the model must expect little too.
@@ -99,5 +98,5 @@ def _gained(
     return fell | flattened | old.search.capped
 
 
-def _is_stationary(state: State, seen: Measurement) -> jax.Array:
-    return (seen.gradient_norm == 0) & state.problem.limits.default_rule
+def _is_stationary(seen: Measurement, limits: Limits) -> jax.Array:
+    return (seen.gradient_norm == 0) & limits.default_rule

@@ -35,8 +35,10 @@ class Findings(NamedTuple):
     probes: jax.Array  # how many have been aimed, which seeds their signs
     rounds: jax.Array  # completed in this phase
     inverse_curvature: jax.Array  # of the stiffest directions, in the unknowns' units
-    condition: jax.Array  # the largest ratio of two curvatures that has been seen in these units
+    condition: jax.Array  # the largest ratio of two curvatures that has been seen
+    clear_condition: jax.Array  # the same, while the residual stood clear of rounding
     offset: jax.Array  # the max-norm of the point from which conjugate gradients started
+    recovered: jax.Array  # whether they have all but come back from there
     decrease: jax.Array  # that the Newton step promises so far
     earlier_decrease: jax.Array  # the same, some probes ago
     residual: jax.Array  # the least that has been left beside it, were all curvature the stiffest
@@ -46,9 +48,9 @@ class Findings(NamedTuple):
 
     @staticmethod
     def start() -> Findings:
-        zero, one, far, none = scalar(0), scalar(1), scalar(jnp.inf), jnp.int32(0)
+        zero, one, far, none, no = scalar(0), scalar(1), scalar(jnp.inf), jnp.int32(0), jnp.bool_(False)
         return Findings(
-            none, zero, zero, jnp.bool_(False), zero, none, none, one, one, zero, zero, zero, far, far, far, none
+            none, zero, zero, no, zero, none, none, one, one, one, zero, no, zero, zero, far, far, far, none
         )
 
     @property

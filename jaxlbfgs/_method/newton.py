@@ -17,8 +17,11 @@ from jaxlbfgs._method.probe import Probe, Sizes
 from jaxlbfgs._vectors.vector import Vector, each, scalar, select
 
 RECOVERED = 0.1  # The offset is gone when this share of it is left.
+BLUR, ABOVE_ROUNDING = 10.0, 100.0  # Rounding leaves a residual of this many eps^2 |f|: at least, and usually at most.
+MOST_UNSEEN = 1e12  # of the condition number that is assumed for a direction that has not been seen
 DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
 ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
+CLEAR = 2.0  # A slope is more than rounding if it is this many times the mismatch.
 QUADRATIC = 0.3  # A curvature is believed if the mismatch is below this share of it.
 LEAST_PROBES = 24  # The usual budget is half the iterations so far, but at least this, and at most twice the unknowns.
 MOST_BUDGETS = 4  # It is exceeded while the decrease still grows, or a material one may be hidden.
@@ -30,15 +33,19 @@ def gradient(work: Workspace, box: Box, x: Vector) -> Vector:
     return each(lambda g, inert: jnp.where(inert, 0, g), box.reduce(x, work.gradient), work.inert)
 
 
-def multiple(probe: Probe, slope: jax.Array, is_offset: jax.Array, precision: Precision) -> jax.Array:
-    """How much of the probe z takes, given the quadratic's `slope` along it.
+def offset(probe: Probe, aim: jax.Array, precision: Precision) -> jax.Array:
+    """How much of the random probe z starts from: enough to raise f by a negligible amount."""
+    return jnp.fmin(jnp.sqrt(precision.negligible / precision.probe * aim / jnp.abs(probe.curvature)), 1)
+
+
+def multiple(probe: Probe, slope: jax.Array, condition: jax.Array, precision: Precision) -> jax.Array:
+    """How much of a later probe z takes, given the quadratic's `slope` along it, and how flat it is.
 
     That is none along a direction on which f does not depend, where slope and curvature are only rounding.
     """
-    is_flat = (probe.curvature <= 0) | (probe.mismatch > jnp.maximum(jnp.abs(slope), probe.curvature))
-    offset = (precision.negligible / precision.probe) ** 0.5
-    taken = jnp.where(is_offset, offset, jnp.where(is_flat, 0, -slope / probe.curvature))
-    return jnp.where(probe.is_finite, taken, 0)
+    is_drowned = (probe.mismatch > probe.curvature) | (condition * precision.eps > 1)
+    is_flat = (probe.curvature <= 0) | (is_drowned & (CLEAR * probe.mismatch > jnp.abs(slope)))
+    return jnp.where(is_flat, 0, -slope / probe.curvature)
 
 
 def advance(work: Workspace, g: Vector, s: Vector, y: Vector, multiple: jax.Array, is_offset: jax.Array) -> Workspace:
@@ -52,8 +59,17 @@ def is_believed(probe: Probe) -> jax.Array:
 
 
 def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
-    """Whether the residual could hide no material decrease, even along the flattest direction that has been seen."""
-    return found.residual * found.condition <= precision.material * sizes.magnitude
+    """Whether the residual could hide no material decrease, even along the flattest direction.
+
+    While the offset is not recovered, some direction is flatter than all that have been seen. It is taken to be as
+    much flatter again, as each further power of a calendar year is. Rounding in the gradient may then hide it.
+    """
+    unseen = jnp.minimum(found.clear_condition**2, MOST_UNSEEN)
+    blurred = jnp.maximum(found.residual, BLUR * precision.eps**2 * sizes.magnitude)
+    return (
+        blurred * jnp.maximum(found.condition, jnp.where(found.recovered, 1, unseen))
+        <= precision.material * sizes.magnitude
+    )
 
 
 def budget(iterations: jax.Array, unknowns: int) -> jax.Array:
@@ -61,14 +77,14 @@ def budget(iterations: jax.Array, unknowns: int) -> jax.Array:
 
 
 def review(
-    found: Findings, residual: jax.Array, distance: jax.Array, budget: jax.Array, sizes: Sizes, precision: Precision
+    found: Findings, residual: jax.Array, budget: jax.Array, sizes: Sizes, precision: Precision
 ) -> tuple[Findings, jax.Array]:
-    """Whether z is final, given the latest `residual`, and its own max-norm."""
+    """Whether z is final, given the latest `residual`."""
     resolved, is_material = (
         is_resolved(found, sizes, precision),
         found.decrease > precision.acceptable * sizes.magnitude,
     )
-    depth = scalar(jnp.where(distance <= RECOVERED * found.offset, 1, DEEPER))
+    depth = scalar(jnp.where(found.recovered, 1, DEEPER))
     solved = resolved & (residual <= depth * precision.residual * sizes.magnitude)
     solved |= is_material & (residual <= ENOUGH * found.decrease)
 

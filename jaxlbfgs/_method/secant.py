@@ -46,7 +46,8 @@ def measure(state: State, value: jax.Array, g: Vector, eps: float, precondition:
     s_unit, y_unit = now.search.step * now.length, jnp.maximum(unit, now.unit)
     s_unit = jnp.where(s_unit > 0, s_unit, 1)  # NaN, on resuming a solve whose start was not finite
     step = trial - state.x
-    r, s = shrink(r * units, unit, D.dtype), shrink(step / units, s_unit, D.dtype)
+    # In this order XLA does not store `r * units`.
+    r, s = (shrink(r, unit, r.dtype) * units).astype(D.dtype), shrink(step / units, s_unit, D.dtype)
     y = shrink(box.gradient_change(trial, step, g - state.g) * units, y_unit, D.dtype)
 
     products = [s * y, s * r, s / D * s, y * diagonal.apply(D, y, precondition)]

@@ -89,13 +89,14 @@ def judge(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) 
         standing=jnp.int32(Status.RUNNING),
     )
 
-    # The evaluation was at x itself, or a trial of a line search, or else a probe.
-    is_same, is_trial = seen.unchanged & ~old.is_in(Phase.START), old.is_in(Phase.DESCEND, Phase.VERDICT)
-    resumed = select(is_same, turn.noting(status=old.standing), descent.begin(turn, state, seen))
-    turn = select(old.resuming, resumed, select(is_trial, descent.search(turn, state, seen, precision), turn))
-
+    # The evaluation was a trial of a line search, or a probe, or at x itself, where it may show a new objective.
+    is_trial = old.is_in(Phase.DESCEND, Phase.VERDICT) & ~old.resuming
+    is_same = old.resuming & seen.unchanged & ~old.is_in(Phase.START)
+    turn = turn._replace(phase=jnp.where(old.resuming & ~is_same, Phase.START.value, old.phase))
+    turn = turn.noting(status=jnp.where(is_same, old.standing, old.status))
+    turn = select(is_trial, descent.search(turn, state, seen, precision), turn)
     descends = turn.was_in(Phase.DESCEND) & turn.now.is_in(Phase.DESCEND)
-    turn = turn._replace(needs_check=jnp.where(is_trial | old.resuming, turn.turns & ~descends, True))
+    turn = turn._replace(needs_check=jnp.where(is_trial, turn.turns & ~descends, ~is_same))
     state = replace(state, aux=select(live & old.resuming, aux, state.aux))
     return Pending.of(state, precision, select(live, turn, idle), g, aux)
 
@@ -160,7 +161,7 @@ def _turn(
     """Move, learn the pair, and take the model's direction. The descent and the check share these kernels."""
     precondition = preconditioner(problem, units)
     x, g = select(moves, (trial, g), (at.x, at.g))
-    model = at.model.update(mask & (moves | by_model), pair, gradient, precondition)
+    model = at.model.update(mask, pair, gradient, precondition)
     direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition))
     direction = select(mask & by_model, direction, at.direction)
     return Position(x, g, model, direction, jnp.where(mask, -direction.dot(gradient.g), at.descent))

@@ -8,7 +8,7 @@ from jaxlbfgs._method.findings import Finding, Findings
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import Sizes
 from jaxlbfgs._method.progress import LEAST_ON_KINKS
-from jaxlbfgs._method.state import Phase, Problem
+from jaxlbfgs._method.state import Phase, Problem, Scalars
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.stopping import first_of
 from jaxlbfgs._method.turn import Turn
@@ -19,11 +19,14 @@ FAR, RUNAWAY = 1e7, 1e30  # Growth of x that means that there is no minimum: aft
 FUNNEL = 1e4  # Growth of the gradient, on the way down to a failure, that means a singularity.
 
 
-def find(found: Findings, value: jax.Array, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
+def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
     """Once the Newton step is known."""
     decrease, acceptable = jnp.maximum(found.decrease, 0) + found.residual / 2, precision.acceptable * sizes.magnitude
     roundings = ROUNDINGS * found.rounding
-    is_zero = (value >= 0) & (jnp.maximum(value, decrease / 2) <= roundings)
+    # On an ill-conditioned problem x may be so large that even a poor value is within a few roundings of zero.
+    is_zero = (
+        (now.value >= 0) & (jnp.maximum(now.value, decrease / 2) <= roundings) & (found.condition * precision.eps <= 1)
+    )
     finding = first_of(
         (~is_finite, Finding.EDGE),
         (found.noise > precision.noisy * sizes.magnitude + jnp.where(is_zero, roundings, 0), Finding.NOISE),
@@ -31,6 +34,7 @@ def find(found: Findings, value: jax.Array, is_finite: jax.Array, sizes: Sizes, 
         (found.kinked, Finding.KINK),
         (is_zero, Finding.MINIMUM),
         (found.rounding > acceptable, Finding.ROUNDING),
+        (now.gradient_norm == 0, Finding.MINIMUM),
         (~newton.is_resolved(found, sizes, precision), Finding.CONDITION),
         (decrease <= precision.negligible * sizes.size, Finding.MINIMUM),
         (decrease <= acceptable + found.noise, Finding.NEAR_MINIMUM),
@@ -53,10 +57,11 @@ def decide(
     has_failed = fruitless >= MOST_FRUITLESS
 
     steepened = (now.gradient_norm / FUNNEL > now.progress.first_gradient_norm) & (now.progress.first_gradient_norm > 0)
+    drop = now.progress.first_value - now.value
     finding = first_of(
         (is_near | ~has_failed, found.finding),
         (largest > FAR * problem.extent, Finding.RUNAWAY),
-        (steepened & (now.progress.first_value - now.value > precision.material * sizes.size), Finding.SINGULARITY),
+        ((steepened | (found.rounding > drop)) & (drop > precision.material * sizes.size), Finding.SINGULARITY),
         (jnp.isinf(now.search.high.value) & jnp.isfinite(now.search.high.step), Finding.EDGE),
         otherwise=found.finding,
     )

@@ -22,7 +22,7 @@ from jaxlbfgs._vectors.sharding import MAX, NO_AXES, SUM, Axes, may_be_split, va
 HIGHEST = lax.Precision.HIGHEST
 MOST_UNROLLED = 16  # Up to this many rows, a sum written out is fused with its readers and runs on every core.
 SHORT = 4096  # On a shorter block, a reduction costs more in launching kernels than in reading numbers.
-FEW = 128  # Up to this length, one kernel that adds term after term is the quickest to run and to compile.
+FEW = 32  # Up to this length, one kernel that adds term after term is the quickest to run and to compile.
 # A CPU's matrix product adds term after term: over 1e8 equal float32 terms it is 15% short. So a long one is
 # taken in parts, which fit in the cache.
 LONG, PART = 2**22, 2**15

@@ -177,12 +177,13 @@ class _Check:
         turn, found, has_moved = self.turn, self.found, is_step & (multiple != 0)
         residual = found.inverse_curvature * pair.y_unit * (pair.y_unit * squares)
         condition = jnp.where(has_moved & newton.is_believed(probe), condition, 1)
-        is_clear = found.residual > newton.ABOVE_ROUNDING * precision.eps**2 * self.sizes.magnitude
+        condition = jnp.fmax(found.condition, condition)
+        has_fallen = is_step & (residual < newton.FALLEN * found.residual)
         gained = jnp.where(multiple == 0, 0, -multiple * (slope + multiple * probe.curvature / 2))
         found = found._replace(
             rounds=jnp.where(is_offset, 0, found.rounds + 1),
-            condition=jnp.fmax(found.condition, condition),
-            clear_condition=jnp.fmax(found.clear_condition, jnp.where(is_clear, condition, 1)),
+            condition=condition,
+            clear_condition=jnp.where(has_fallen, condition, found.clear_condition),
             recovered=~is_offset & (distance <= newton.RECOVERED * found.offset),
             offset=jnp.where(is_offset, distance, found.offset),
             decrease=jnp.where(is_offset, 0, found.decrease) + gained,

@@ -36,7 +36,7 @@ class Findings(NamedTuple):
     rounds: jax.Array  # completed in this phase
     inverse_curvature: jax.Array  # of the stiffest directions, in the unknowns' units
     condition: jax.Array  # the largest ratio of two curvatures that has been seen
-    clear_condition: jax.Array  # the same, while the residual stood clear of rounding
+    clear_condition: jax.Array  # the same, without the directions that may be only rounding
     offset: jax.Array  # the max-norm of the point from which conjugate gradients started
     recovered: jax.Array  # whether they have all but come back from there
     decrease: jax.Array  # that the Newton step promises so far

@@ -17,7 +17,8 @@ from jaxlbfgs._method.probe import Probe, Sizes
 from jaxlbfgs._vectors.vector import Vector, each, scalar, select
 
 RECOVERED = 0.1  # The offset is gone when this share of it is left.
-BLUR, ABOVE_ROUNDING = 10.0, 100.0  # Rounding leaves a residual of this many eps^2 |f|: at least, and usually at most.
+BLUR, EXHAUSTED = 10.0, 1e-6  # Multiples of eps^2 |f|: the residual that rounding leaves, and one that counts as none.
+FALLEN = 0.8  # Once the residual falls to this share, the directions so far have proved to be real.
 MOST_UNSEEN = 1e12  # of the condition number that is assumed for a direction that has not been seen
 DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
 ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
@@ -66,10 +67,13 @@ def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Arra
     """
     unseen = jnp.minimum(found.clear_condition**2, MOST_UNSEEN)
     blurred = jnp.maximum(found.residual, BLUR * precision.eps**2 * sizes.magnitude)
-    return (
-        blurred * jnp.maximum(found.condition, jnp.where(found.recovered, 1, unseen))
-        <= precision.material * sizes.magnitude
-    )
+    all_seen = found.recovered | _is_exhausted(found, sizes, precision)
+    return blurred * jnp.maximum(found.condition, jnp.where(all_seen, 1, unseen)) <= precision.material * sizes.magnitude
+
+
+def _is_exhausted(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
+    """Rounding leaves some residual along every direction. If the probes have removed it all, they have seen them all."""
+    return found.residual <= EXHAUSTED * precision.eps**2 * sizes.magnitude
 
 
 def budget(iterations: jax.Array, unknowns: int) -> jax.Array:
@@ -86,6 +90,7 @@ def review(
     )
     depth = scalar(jnp.where(found.recovered, 1, DEEPER))
     solved = resolved & (residual <= depth * precision.residual * sizes.magnitude)
+    solved |= _is_exhausted(found, sizes, precision)
     solved |= is_material & (residual <= ENOUGH * found.decrease)
 
     is_due = jax.lax.rem(found.rounds, (budget + 3) >> 2) == 0

@@ -27,6 +27,8 @@ def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, prec
     is_zero = (
         (now.value >= 0) & (jnp.maximum(now.value, decrease / 2) <= roundings) & (found.condition * precision.eps <= 1)
     )
+    # Flat directions that may be only rounding get a second check, which has another chance to prove them real.
+    is_certain = newton.is_resolved(found._replace(clear_condition=found.condition), sizes, precision)
     finding = first_of(
         (~is_finite, Finding.EDGE),
         (found.noise > precision.noisy * sizes.magnitude + jnp.where(is_zero, roundings, 0), Finding.NOISE),
@@ -36,7 +38,7 @@ def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, prec
         (found.rounding > acceptable, Finding.ROUNDING),
         (now.gradient_norm == 0, Finding.MINIMUM),
         (~newton.is_resolved(found, sizes, precision), Finding.CONDITION),
-        (decrease <= precision.negligible * sizes.size, Finding.MINIMUM),
+        (is_certain & (decrease <= precision.negligible * sizes.size), Finding.MINIMUM),
         (decrease <= acceptable + found.noise, Finding.NEAR_MINIMUM),
         otherwise=Finding.DECREASE,
     )

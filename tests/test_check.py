@@ -176,10 +176,10 @@ def test_maximum_on_a_bound(solve):
     assert_minimum(result, -8)
 
 
-def network(w, activation=jnp.tanh):
+def network(w):
     """16 weights fit a curve."""
     t = TIMES / 2.5 - 1
-    hidden = activation(jnp.outer(t, w[:5]) + w[None, 5:10])
+    hidden = jnp.tanh(jnp.outer(t, w[:5]) + w[None, 5:10])
     return jnp.mean((hidden @ w[10:15] + w[15] - np.sin(3 * t) - 0.1 * rng(0).normal(size=60)) ** 2)
 
 
@@ -283,10 +283,16 @@ def test_singular_preconditioner(solve):
 
 
 def test_kinks_end_the_solve_soon_after_progress_ends(solve):
-    result = solve(lambda w: network(w, jax.nn.relu), rng(1).normal(size=16), trace=20_000)
-    assert "kink" in result.message and "gradient may be wrong" not in result.message
+    X, y = rng(0).normal(size=(200, 3)), rng(1).normal(size=200)
+
+    def relu_network(w):
+        hidden = jax.nn.relu(X @ w[:30].reshape(3, 10) + w[None, 30:40])
+        return jnp.mean((hidden @ w[40:] - np.sin(2 * X[:, 0]) * X[:, 1] - 0.3 * y) ** 2)
+
+    result = solve(relu_network, 0.5 * rng(2).normal(size=50), trace=20_000)
+    assert "kink" in result.message and "check_gradient" not in result.message
     close = np.argmax(result.trace.value <= 1.01 * result.value)
-    assert result.evaluations <= 4 * result.trace.evaluations[close] + 400
+    assert result.evaluations <= 3 * result.trace.evaluations[close] + 400
 
 
 def test_an_abs_prior_is_told_to_use_l1(solve):
@@ -298,9 +304,9 @@ def test_an_abs_prior_is_told_to_use_l1(solve):
 @f32
 def test_a_noisy_gaussian_process_is_told_to_use_float64(solve):
     def evidence(p):
-        kernel = jnp.exp(p[0] - (TIMES[:, None] - TIMES[None, :]) ** 2 * jnp.exp(-2 * p[1]) / 2) + 1e-5 * np.eye(60)
+        kernel = jnp.exp(p[0] - (TIMES[:, None] - TIMES[None, :]) ** 2 * jnp.exp(-2 * p[1]) / 2) + 4e-6 * np.eye(60)
         root = jnp.linalg.cholesky(kernel)
-        white = jax.scipy.linalg.solve_triangular(root, np.sin(TIMES) + 3e-3 * rng(0).normal(size=60), lower=True)
+        white = jax.scipy.linalg.solve_triangular(root, np.sin(TIMES) + 2e-3 * rng(0).normal(size=60), lower=True)
         return white @ white / 2 + jnp.log(jnp.diag(root)).sum()
 
     result = solve(evidence, [-2, -1])

@@ -169,19 +169,19 @@ def test_infimum_at_infinity_is_reached_in_value(dtype, fun):
 @both_dtypes
 @pytest.mark.parametrize("constant", [0, 1e4])
 @pytest.mark.parametrize(
-    ("fun", "gradient_of"),
+    ("fun", "gradient_of", "cause"),
     [
-        (bowl, lambda x: -bowl(x)),
-        (bowl, lambda x: bowl(x) - 9 * x[0]),
-        (lambda x: 100 * jnp.abs(x[1] - x[0] ** 2) + (1 - x[0]) ** 2 + 1, None),
-        (lambda x: jnp.where(x[0] < 0.5, bowl(x), jnp.nan), bowl),
+        (bowl, lambda x: -bowl(x), "check_gradient"),
+        (bowl, lambda x: bowl(x) - 9 * x[0], "check_gradient"),
+        (lambda x: 100 * jnp.abs(x[1] - x[0] ** 2) + (1 - x[0]) ** 2 + 1, None, "kink"),
+        (lambda x: jnp.where(x[0] < 0.5, bowl(x), jnp.nan), bowl, "where fun is NaN"),
     ],
     ids=["gradient of the wrong sign", "biased gradient", "kink", "NaN wall"],
 )
-def test_broken_objective(dtype, constant, fun, gradient_of):
+def test_broken_objective(dtype, constant, fun, gradient_of, cause):
     result = solve(lambda x: fun(x) + constant, START, dtype, gradient_of)
     assert result.status == Status.LINE_SEARCH_FAILED, result.message
-    assert "check_gradient" in result.message
+    assert cause in result.message
 
 
 def test_slight_noise_is_no_failure():

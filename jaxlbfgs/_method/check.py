@@ -21,6 +21,7 @@ from jaxlbfgs._method.curvature import Gradient, Model, Pair
 from jaxlbfgs._method.findings import Finding, Findings, Workspace
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import ABOVE_NOISE, DISAGREEING, FLOOR_PLACES, Probe, Sizes, probe_size
+from jaxlbfgs._method.progress import NEAR_ZERO
 from jaxlbfgs._method.state import Phase, Problem
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.turn import Turn
@@ -120,7 +121,8 @@ class _Check:
         turn = select(is_probe & again, turn.noting(search=search), select(is_floor, turn.to(Phase.UNITS), turn))
         self.turn = select(escapes, self.turn.stepped().to(Phase.DESCEND).restarted(escapes), turn)
 
-        disagrees = probe.disagrees(found, precision.material * sizes.magnitude)
+        varying = jnp.minimum(sizes.magnitude, jnp.maximum(sizes.size, NEAR_ZERO))  # not a large constant in f
+        disagrees = probe.disagrees(found, precision.material * varying)
         finding = jnp.where(disagrees, jnp.int32(Finding.DISAGREEMENT), jnp.int32(Finding.NONE))
         self.found = found._replace(
             finding=jnp.where(is_taken & is_units, finding, found.finding),

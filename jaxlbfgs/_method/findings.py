@@ -28,6 +28,7 @@ class Finding(enum.IntEnum):
 
 class Findings(NamedTuple):
     finding: jax.Array
+    cause: jax.Array  # the gravest finding since a check last led to progress, which explains a failure
     noise: jax.Array  # in the values, with their own rounding
     rounding: jax.Array  # the rise of f from a minimum, were every unknown off by one in its last place
     kinked: jax.Array
@@ -48,9 +49,13 @@ class Findings(NamedTuple):
 
     @staticmethod
     def start() -> Findings:
-        zero, one, far, none, no = scalar(0), scalar(1), scalar(jnp.inf), jnp.int32(0), jnp.bool_(False)
+        zeros = ("noise", "rounding", "probe_size", "offset", "decrease", "earlier_decrease")
         return Findings(
-            none, zero, zero, no, zero, none, none, one, one, one, zero, no, zero, zero, far, far, far, none
+            **dict.fromkeys(("finding", "cause", "probes", "rounds", "fruitless"), jnp.int32(0)),
+            **dict.fromkeys(("kinked", "recovered"), jnp.bool_(False)),
+            **dict.fromkeys(zeros, scalar(0)),
+            **dict.fromkeys(("inverse_curvature", "condition", "clear_condition"), scalar(1)),
+            **dict.fromkeys(("residual", "last_value", "last_decrease"), scalar(jnp.inf)),
         )
 
     @property

@@ -68,11 +68,13 @@ def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Arra
     unseen = jnp.minimum(found.clear_condition**2, MOST_UNSEEN)
     blurred = jnp.maximum(found.residual, BLUR * precision.eps**2 * sizes.magnitude)
     all_seen = found.recovered | _is_exhausted(found, sizes, precision)
-    return blurred * jnp.maximum(found.condition, jnp.where(all_seen, 1, unseen)) <= precision.material * sizes.magnitude
+    return (
+        blurred * jnp.maximum(found.condition, jnp.where(all_seen, 1, unseen)) <= precision.material * sizes.magnitude
+    )
 
 
 def _is_exhausted(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
-    """Rounding leaves some residual along every direction. If the probes have removed it all, they have seen them all."""
+    """Rounding leaves some residual along every direction. If none is left, the probes have seen them all."""
     return found.residual <= EXHAUSTED * precision.eps**2 * sizes.magnitude
 
 

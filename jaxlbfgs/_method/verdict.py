@@ -60,12 +60,15 @@ def decide(
 
     steepened = (now.gradient_norm / FUNNEL > now.progress.first_gradient_norm) & (now.progress.first_gradient_norm > 0)
     drop = now.progress.first_value - now.value
+    met_edge = jnp.isinf(now.search.high.value) & jnp.isfinite(now.search.high.step)
+    cause = jnp.maximum(
+        jnp.where(met_edge & ~is_near, Finding.EDGE.value, found.finding), jnp.where(fruitful, 0, found.cause)
+    )
     finding = first_of(
         (is_near | ~has_failed, found.finding),
         (largest > FAR * problem.extent, Finding.RUNAWAY),
         ((steepened | (found.rounding > drop)) & (drop > precision.material * sizes.size), Finding.SINGULARITY),
-        (jnp.isinf(now.search.high.value) & jnp.isfinite(now.search.high.step), Finding.EDGE),
-        otherwise=found.finding,
+        otherwise=cause,
     )
     status = first_of(
         ((confirmed | (is_near & ~fruitful)) & limits.default_rule, Status.CONVERGED),
@@ -76,7 +79,8 @@ def decide(
         otherwise=Status.PRECISION_LIMIT,
     )
     turn = turn.noting(status=status, progress=now.progress._replace(idle=jnp.int32(0))).to(Phase.DESCEND)
-    found = found._replace(finding=finding, fruitless=fruitless, last_value=now.value, last_decrease=found.decrease)
+    found = found._replace(finding=finding, cause=cause, fruitless=fruitless)
+    found = found._replace(last_value=now.value, last_decrease=found.decrease)
     return turn.restarted((fruitless > 0) & (status == Status.RUNNING.value)), found
 
 

@@ -1,4 +1,4 @@
-"""Tests run in float64, on four CPU devices, and without implicit broadcasting between ranks.
+"""Tests run in float64, on four CPU devices, and without implicit promotion between ranks or dtypes.
 
 Markers change that for one test or, through `pytestmark`, for a module.
 """
@@ -11,13 +11,12 @@ import pytest
 SETTINGS = {
     "jax_enable_x64": True,
     "jax_numpy_rank_promotion": "raise",
-    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_dtype_promotion": "strict",
 }
 MARKERS = {
     "x32": ("jax_enable_x64", False),
     "rank_promotion": ("jax_numpy_rank_promotion", "allow"),
     "standard_dtypes": ("jax_numpy_dtype_promotion", "standard"),
-    "strict_dtypes": ("jax_numpy_dtype_promotion", "strict"),
 }
 
 jax.config.update("jax_platforms", "cpu")
@@ -31,6 +30,7 @@ def apply(settings):
 
 def pytest_configure(config):
     apply(SETTINGS)
+    config.addinivalue_line("markers", "slow: scripts, downloads, SciPy's suite, several processes and benchmarks")
     for marker, (name, value) in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: run with {name}={value}")
 

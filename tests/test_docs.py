@@ -13,7 +13,7 @@ import pytest
 
 import jaxlbfgs
 
-pytestmark = [pytest.mark.x32, pytest.mark.rank_promotion]
+pytestmark = [pytest.mark.slow, pytest.mark.x32, pytest.mark.rank_promotion, pytest.mark.standard_dtypes]
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -95,6 +95,7 @@ def test_screening_refines_the_lowest_starts():
         assert found.best.value == found.all.value.min()
 
 
+@pytest.mark.standard_dtypes
 def test_samples_fill_the_bounds_of_a_tree():
     def fun(p):
         return jnp.sum(jnp.cos(3 * p["x"])) + (p["free"] - p["n"]) ** 2, p["x"].sum()

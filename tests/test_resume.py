@@ -40,6 +40,7 @@ def test_a_state_can_be_resumed_twice_and_stays_converged():
     assert_array_equal(first.params, second.params)
 
 
+@pytest.mark.standard_dtypes
 def test_a_tighter_tolerance_and_a_trace_of_this_call():
     loose = run(rosenbrock, START, gtol=1e-1, trace=200)
     tight = run(rosenbrock, loose.state, gtol=1e-9, trace=200)

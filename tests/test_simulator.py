@@ -5,12 +5,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxlbfgs
 from jaxlbfgs._ask_tell import _tell_donated
 from jaxlbfgs._problem.start import NO_AUX
 
 
+@pytest.mark.standard_dtypes
+@pytest.mark.slow
 def test_the_example_steps_back_from_a_failing_subprocess(capsys):
     result = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "external_simulator.py"))["main"]()
     assert "unstable" in capsys.readouterr().out
@@ -18,6 +21,7 @@ def test_the_example_steps_back_from_a_failing_subprocess(capsys):
     np.testing.assert_allclose([result.params["stiffness"], result.params["damping"]], [9.0, 0.6], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_donated_tell_does_not_copy_the_history():
     def history(state):
         return max(jax.tree.leaves(state), key=np.size)

@@ -26,6 +26,7 @@ def optimised(params):
     return [leaf is not None for leaf in jax.tree.leaves(grad, is_leaf=lambda leaf: leaf is None)]
 
 
+@pytest.mark.standard_dtypes
 def test_nested_containers_and_leaves_that_are_only_carried():
     start = {
         "line": Line(1.0, np.float64(2)),
@@ -89,6 +90,7 @@ def test_which_integers_are_unknowns(make, expected):
     jax.eval_shape(lambda params: chex.assert_equal(optimised(params), expected), make())
 
 
+@pytest.mark.standard_dtypes
 def test_each_leaf_keeps_its_dtype():
     dtypes = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128)
     start = [np.zeros(2, dtype) for dtype in dtypes]
@@ -103,6 +105,7 @@ def test_each_leaf_keeps_its_dtype():
     assert_allclose([np.asarray(leaf, complex) for leaf in result.params], targets, atol=2e-2)
 
 
+@pytest.mark.standard_dtypes
 def test_a_coarse_leaf_does_not_cost_the_others_their_accuracy():
     result = run(lambda p: rosenbrock(p[0]) + (p[1] - 2) ** 2 + 1, (np.zeros(6), np.float32(0)))
     assert result.converged, result.message

@@ -26,6 +26,7 @@ def bowl(x, centre):
     [(Plan(1), 3), (Plan(4), 3), (Plan(8, lanes_last=True), None)],
     ids=["one by one", "pool", "pool with lanes last"],
 )
+@pytest.mark.standard_dtypes
 def test_nested_lanes_of_starts_data_bounds_and_budgets(plan, memory, monkeypatch):
     monkeypatch.setattr("jaxlbfgs._engine.batches.batch.plan", lambda *_: plan)
 
@@ -68,6 +69,7 @@ def test_an_empty_batch():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.standard_dtypes
 def test_sharded_lanes_are_not_gathered(kind):
     sharding = NamedSharding(jax.make_mesh((4,), ("lanes",), (kind,)), PartitionSpec("lanes"))
     centres = jax.device_put(RNG.normal(size=(64, 2)), sharding)

@@ -335,6 +335,7 @@ def test_what_scipy_accepts(keywords):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_a_forked_child_raises_and_does_not_hang():
     minimize(rosen, START, jac=rosen_der)
     with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(RuntimeError, match="spawn"):

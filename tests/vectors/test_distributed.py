@@ -61,7 +61,7 @@ def run_both(folder, kill):
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, str(port), str(process), folder],
-            cwd=Path(__file__).parents[1],
+            cwd=Path(__file__).parents[2],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -83,6 +83,7 @@ def run_both(folder, kill):
     return [child.returncode for child in workers]
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_after_both_are_killed(tmp_path):
     assert run_both(tmp_path, kill=True) == [-signal.SIGKILL] * 2
     assert run_both(tmp_path, kill=False) == [0, 0]

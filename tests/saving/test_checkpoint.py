@@ -64,8 +64,9 @@ def rewrite(path, header=(), **entries):
     np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
 
 
+@pytest.mark.slow
 def test_a_killed_solve_resumes_bit_for_bit_in_another_process(path):
-    child = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parents[1])
+    child = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parents[2])
     assert child.returncode == -signal.SIGKILL
     state = jaxlbfgs.load(path)
     assert state.result().iterations == 25
@@ -110,6 +111,7 @@ def test_a_file_does_not_depend_on_how_leaves_are_packed(path, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["bfgs", "sr1"])
+@pytest.mark.standard_dtypes
 def test_dense_models_are_stored_in_the_order_of_the_leaves(path, method):
     params = [np.float32([1, 2]), np.float64([3]), np.float32([4])]  # The state packs the first with the last.
     state = jaxlbfgs.init(params, method=method)

@@ -134,6 +134,7 @@ def no_collection():
 
 
 @pytest.mark.parametrize("seed", range(len(WRAPPERS)))
+@pytest.mark.standard_dtypes
 def test_random_changes_against_plain_jax(seed):
     rng = np.random.default_rng(seed)
     names = [*rng.choice(list(WRAPPERS), seed % 2), "jit", list(WRAPPERS)[seed]]
@@ -239,6 +240,7 @@ def test_jax_clears_this_cache_too():
 
 @pytest.mark.x32
 @pytest.mark.parametrize("wrap", [lambda fun: fun, jax.jit], ids=["closure", "jit"])
+@pytest.mark.standard_dtypes
 def test_timestamps_that_jax_would_wrap(wrap):
     milliseconds = 1_700_000_000_000 + 1000 * np.arange(5)
     with pytest.raises(ValueError, match="closes over holds the integer 1700000000000"):

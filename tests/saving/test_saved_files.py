@@ -1,7 +1,7 @@
 """What every later release must keep: it reads the files in `tests/saved`, and goes on from them.
 
 Never write one of those again. When a promised entry changes, raise `VERSION`, add a step to `_saving/migration.py`,
-and add the new version's files with `python -m tests.test_saved_files`. The private entries may change freely.
+and add the new version's files with `python -m tests.saving.test_saved_files`. The private entries may change freely.
 """
 
 import json
@@ -16,7 +16,7 @@ import jaxlbfgs
 from jaxlbfgs._saving.migration import VERSION
 from tests.problems import rosenbrock
 
-FOLDER = Path(__file__).parent / "saved"
+FOLDER = Path(__file__).parents[1] / "saved"
 START = {"count": np.int32([7]), "head": np.array([-1.2, 1.0]), "tail": [np.full((1, 2), 0.5)]}
 OPTIONS = {
     "lbfgs": {"memory": 3, "bounds": (-2, 0.9), "l1": 1e-3, "scale": 2.0, "gtol": 1e-7, "trace": 8, "has_aux": True},
@@ -46,6 +46,7 @@ def seen(result):
 @pytest.mark.parametrize(
     "file", sorted(file for name in OPTIONS for file in FOLDER.glob(f"*-{name}.npz")), ids=lambda file: file.stem
 )
+@pytest.mark.standard_dtypes
 def test_an_old_file_loads_and_its_solve_goes_on(file):
     name, recorded = file.stem.split("-")[1], json.loads(file.with_suffix(".json").read_text())
     result = jaxlbfgs.load(file)

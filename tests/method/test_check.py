@@ -277,6 +277,7 @@ def test_step_on_a_finished_state(method):
     assert_allclose(result.params, 3)
 
 
+@pytest.mark.standard_dtypes
 def test_singular_preconditioner(solve):
     result = solve(lambda x: jnp.sum((x - 1) ** 2), [0, 0], precondition=lambda v: v * np.array([1, 0]))
     assert result.value < 1e-12 if result.converged else "precondition" in result.message

@@ -31,6 +31,7 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_nothing_optional():
     code = "import sys, jaxlbfgs; print(*sorted({'matplotlib', 'optax', 'tqdm'} & set(sys.modules)), end='')"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == ""

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlbfgs
 from jaxlbfgs import ask, init, run, tell
-from tests.test_checkpoint import assert_identical
+from tests.saving.test_checkpoint import assert_identical
 
 RNG = np.random.default_rng(0)
 A, Y = RNG.normal(size=(12, 4)), RNG.normal(size=12)

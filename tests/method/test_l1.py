@@ -45,6 +45,7 @@ def test_lasso_with_more_unknowns_than_data(alpha):
 
 
 @pytest.mark.parametrize("C", [0.03, 1.0])
+@pytest.mark.standard_dtypes
 def test_l1_logistic_regression(C):
     X, y = load_breast_cancer(return_X_y=True)
     X = (X - X.mean(0)) / X.std(0)

@@ -10,6 +10,7 @@ from jaxlbfgs import Status
 @pytest.mark.x32
 @pytest.mark.rank_promotion
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_no_gradient_is_nan_or_off_by_one_percent(name):
     rows = measure(name)
     assert np.mean(rows["budget"][1] == Status.MAX_ITERATIONS) > 0.5

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 from jaxlbfgs import ask, init, multistart, run, step, tell
 from jaxlbfgs._problem.objective import trace_objective
-from tests.test_errors import raises
+from tests.problem.test_errors import raises
 
 W = np.zeros(2)
 
@@ -32,6 +32,7 @@ def offset(p):
 @pytest.mark.parametrize("w", [W, np.float32(1)])
 @pytest.mark.parametrize("b", [0, np.int64(0), jnp.array(0), np.zeros(2, np.uint8)], ids=repr)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, eqx.filter_jit], ids=["eager", "jit", "filter_jit"])
+@pytest.mark.standard_dtypes
 def test_an_integer_that_fun_computes_with_is_refused(w, b, wrap):
     with raises(TypeError, "params['b']", "float", "fixed="):
         wrap(lambda params: run(offset, params))({"w": w, "b": b})

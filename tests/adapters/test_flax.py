@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxlbfgs import ask, init, run
-from tests.test_params import INPUTS, OUTPUTS
+from tests.problem.test_params import INPUTS, OUTPUTS
 
 # Flax reads private parts of JAX and can lag behind it: Flax 0.12.12 cannot be imported with JAX 0.12.2.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)

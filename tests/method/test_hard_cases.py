@@ -10,8 +10,6 @@ from scipy.optimize import rosen, rosen_der
 from jaxlbfgs import Status, run
 from tests.problems import recorded, rosenbrock
 
-pytestmark = pytest.mark.strict_dtypes
-
 
 @pytest.mark.x32
 @pytest.mark.parametrize("start", [1.6, 30.0, 100.0])

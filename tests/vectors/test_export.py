@@ -63,6 +63,7 @@ def assert_full_precision(text):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.standard_dtypes
 def test_export_for_accelerators(path):
     function, argument = PATHS[path]
     exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(argument)

@@ -1,8 +1,9 @@
 """Tests run in float64, on four CPU devices, and without implicit promotion between ranks or dtypes.
 
-Markers change that for one test or, through `pytestmark`, for a module.
+Markers change that for one test or, through `pytestmark`, for a module. `JAX_PLATFORMS=cuda,cpu` runs them on a GPU.
 """
 
+import os
 import signal
 
 import jax
@@ -19,7 +20,7 @@ MARKERS = {
     "standard_dtypes": ("jax_numpy_dtype_promotion", "standard"),
 }
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
 
 

@@ -44,13 +44,17 @@ def test_a_finished_state_does_not_change():
 def test_a_simulator_that_fails(failure):
     def simulate(x):
         x = float(x)
-        return failure if x > 0.2 else ((x - 0.1) ** 2, 2 * (x - 0.1), {"x": x})
+        return (
+            failure
+            if x > 0.2
+            else (np.log1p(1e3 * (x - 0.1) ** 2), 2e3 * (x - 0.1) / (1 + 1e3 * (x - 0.1) ** 2), {"x": x})
+        )
 
     def with_aux(x):
         output = simulate(x)
         return output if output[1] is None else (*output[:2], {"x": float(x)})
 
-    result, points = drive(with_aux, init(0.0))
+    result, points = drive(with_aux, init(-1.0))
     assert max(points) > 0.2
     assert result.converged, result.message
     assert_allclose(result.params, 0.1)

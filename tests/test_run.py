@@ -9,8 +9,8 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import rosen, rosen_der
 
-from jaxlbfgs import Status, run
-from tests.problems import lane, quadratic, random_quadratic, rosenbrock
+from jaxlbfgs import Status, init, run
+from tests.problems import drive, lane, quadratic, random_quadratic, rosenbrock
 
 START = np.zeros(6)
 
@@ -112,12 +112,11 @@ def test_trace_holds_the_first_iterations():
 
 @pytest.mark.parametrize("most", [1, 2, 3])
 def test_max_line_search_caps_the_trials(most):
-    result = run(lambda x: (x @ x, -2 * x), np.ones(2), gradient="given", max_line_search=most)
-    longer = run(lambda x: (x @ x, -2 * x), np.ones(2), gradient="given")
-    assert (result.converged, result.iterations) == (False, 0)
-    assert result.evaluations <= 4 * (most + 1) < longer.evaluations + 4 * most
-    assert result.evaluations < longer.evaluations
-    assert_array_equal(result.params, 1)
+    def wrong(x):
+        return x @ x, -2 * np.asarray(x)
+
+    moves = np.abs(np.array(drive(wrong, init(np.ones(2), max_line_search=most, max_evaluations=6))[1]) - 1).max(1)
+    assert (moves[1 : most + 1] > 1e-9).all() and moves[most + 1] < 1e-14  # The check's first probe comes next.
 
 
 @pytest.mark.parametrize("budget", [1e3, np.inf, 10**12, np.int8(127)])

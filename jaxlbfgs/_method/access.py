@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxlbfgs._method import diagonal
 from jaxlbfgs._method.findings import Findings
 from jaxlbfgs._method.state import Phase, State
-from jaxlbfgs._method.transition import preconditioner
 from jaxlbfgs._vectors.vector import Vector, each, select
 
 MOST_PER_PAIR = 2  # Unknowns for each pair, beyond which the pairs save fewer products than they cost.
@@ -85,7 +84,7 @@ def inverse_hessian(state: State, v: Vector) -> Vector:
     size = (v * state.units).max_abs()
     size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
     scaled = (v * state.units / size).astype(state.direction.dtype)
-    product = model.apply(scaled, preconditioner(state.problem, state.units)).astype(v.dtype)
+    product = model.apply(scaled, state.problem.preconditioner(state.units)).astype(v.dtype)
     # Without a pair, the gain and the diagonal have arbitrary sizes.
     initial = v if state.problem.precondition is None else product * size * state.units
     return box.off_walls(state.x, select(model.pairs > 0, product * (model.gain * size) * state.units, initial))
@@ -97,7 +96,7 @@ def hessian_preconditioner(state: State) -> Callable[[Vector], Vector]:
     Of a large L-BFGS model it is only the initial matrix: see `benchmarks/derivatives.py`.
     """
     problem, like = state.problem, state.model.D
-    given = preconditioner(problem, state.units)
+    given = problem.preconditioner(state.units)
     scale = state.units / state.units.max_abs()
     if problem.memory is not None and problem.layout.size > MOST_PER_PAIR * problem.memory:
         return lambda v: diagonal.apply(like.astype(v.dtype), v * scale, given) * scale

@@ -223,14 +223,17 @@ class _Check:
         def guess(_: tuple[Vector, jax.Array], x: Vector, g: Vector, value: jax.Array) -> tuple[Vector, jax.Array]:
             r = problem.box.reduce(x, g)
             guessed = units.guess(problem, x, r)
-            return guessed, units.first_gain(problem, x / guessed, value, r * guessed, self.precision)
+            precondition = problem.preconditioner(guessed)
+            return guessed, units.first_gain(problem, x / guessed, value, r * guessed, precondition, self.precision)
 
         root = each(jnp.sqrt, self.model.D).astype(self.units.dtype)
         known = select(turn.restarts, self.units * root, self.units), self.found.inverse_curvature
         is_start = turn.restarts & turn.was_in(Phase.START)
         self.units, gain = rarely(is_start, guess, known, self.points.trial, self.points.trial_g, turn.now.value)
         self.found = self.found._replace(inverse_curvature=gain)
-        self.model = self.model.forget(turn.restarts, gain if problem.precondition is None else self.model.gain)
+        if problem.precondition is not None:  # It sizes the steps itself, except for the first one with `scale`.
+            gain = jnp.where(is_start & problem.scaled, gain, self.model.gain)
+        self.model = self.model.forget(turn.restarts, gain)
         self.turn = turn.teaching(usable=turn.seen.pair.usable & ~turn.restarts)
 
     def aim(self) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from jaxlbfgs._method.box import Box
-from jaxlbfgs._method.curvature import Model
+from jaxlbfgs._method.curvature import Model, Preconditioner
 from jaxlbfgs._method.findings import Findings, Workspace
 from jaxlbfgs._method.line_search import Search
 from jaxlbfgs._method.progress import Progress
@@ -57,6 +57,12 @@ class Problem:
     extent: jax.Array  # the largest typical size, and at least 1
     first_iteration: jax.Array  # of this call, where its trace begins
     given: dict[str, list[Any]] | None = None  # what `fixed` keeps of the options; the method never reads it
+
+    def preconditioner(self, units: Vector) -> Preconditioner:
+        """The user's, in the scaled unknowns."""
+        if (program := self.precondition) is None:
+            return None
+        return lambda v: (program(v.astype(units.dtype) / units) / units).astype(v.dtype)
 
 
 class Phase(enum.IntEnum):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlbfgs._method import check, descent, line_search
-from jaxlbfgs._method.curvature import Gradient, Model, Pair, Preconditioner
+from jaxlbfgs._method.curvature import Gradient, Model, Pair
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.secant import Measurement, measure
 from jaxlbfgs._method.state import Aux, Phase, Problem, Scalars, State, Trace
@@ -80,7 +80,7 @@ def judge(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) 
     """What the descent makes of an evaluation. Nothing changes unless `live`."""
     problem, old = state.problem, state.scalars
     precision = Precision.of(problem.layout.block_dtypes, value.dtype)
-    seen = measure(state, value, g, precision.eps, preconditioner(problem, state.units))
+    seen = measure(state, value, g, precision.eps, problem.preconditioner(state.units))
     idle = Turn.idle(state, seen).teaching(usable=jnp.bool_(False))
     turn = idle._replace(live=jnp.bool_(True)).noting(
         evaluations=old.evaluations + 1,
@@ -140,12 +140,6 @@ def _next_trial(state: State) -> Vector:
     return problem.box.project(x, moved)
 
 
-def preconditioner(problem: Problem, units: Vector) -> Preconditioner:
-    """The user's, in the scaled unknowns."""
-    program = problem.precondition
-    return None if program is None else lambda v: (program(v.astype(units.dtype) / units) / units).astype(v.dtype)
-
-
 def _turn(
     problem: Problem,
     mask: jax.Array,
@@ -159,7 +153,7 @@ def _turn(
     by_model: jax.Array,
 ) -> Position:
     """Move, learn the pair, and take the model's direction. The descent and the check share these kernels."""
-    precondition = preconditioner(problem, units)
+    precondition = problem.preconditioner(units)
     x, g = select(moves, (trial, g), (at.x, at.g))
     model = at.model.update(mask, pair, gradient, precondition)
     direction = problem.box.restrict(x, gradient.g, model.direction(gradient, precondition))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlbfgs._method.curvature import Pair
+from jaxlbfgs._method.curvature import Pair, Preconditioner
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.state import Problem
 from jaxlbfgs._vectors.control import together
@@ -56,18 +56,22 @@ def guess(problem: Problem, x: Vector, g: Vector) -> Vector:
     return each(jnp.exp, logs * power) * jnp.where(largest > NEGLIGIBLE, largest, 1)
 
 
-def first_gain(problem: Problem, x: Vector, value: jax.Array, g: Vector, precision: Precision) -> jax.Array:
-    """The multiple of the gradient that makes the first trial, in the scaled unknowns.
+def first_gain(
+    problem: Problem, x: Vector, value: jax.Array, g: Vector, precondition: Preconditioner, precision: Precision
+) -> jax.Array:
+    """The multiple of the preconditioned gradient that makes the first trial, in the scaled unknowns.
 
     That trial is short. The curvature that it shows gives a length that depends on neither the origin nor the units.
     """
     largest = g.max_abs()
     g = shrink(g, largest, g.dtype)
-    gg, xx = sums(g * g, x * x)
-    slope, size = largest * jnp.sqrt(gg), 1 if problem.scaled else jnp.where(xx > NEGLIGIBLE, jnp.sqrt(xx), 1)
+    d = g if precondition is None else precondition(g)
+    gd, dd, xx = sums(g * d, d * d, x * x)
+    norm = jnp.sqrt(dd)
+    slope, size = largest * gd / norm, 1 if problem.scaled else jnp.where(xx > NEGLIGIBLE, jnp.sqrt(xx), 1)
     least = max(LEAST_SHARE, 4 * max(precision.spacings))
     length = jnp.maximum(FIRST_SHARE * jnp.minimum(jnp.abs(value) / slope, size), least * size)
-    return jnp.where(slope > 0, length / slope, 1 / jnp.where(value == 0, 1, jnp.abs(value)))
+    return jnp.where(slope > 0, length / norm / largest, 1 / jnp.where(value == 0, 1, jnp.abs(value)))
 
 
 class Round(NamedTuple):

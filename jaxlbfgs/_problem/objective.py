@@ -1,5 +1,6 @@
 """Turn the user's `fun` into a program from a vector to its value and gradient."""
 
+import contextlib
 import dataclasses
 import math
 import weakref
@@ -128,9 +129,20 @@ def _note_non_arrays(error: Exception, args: tuple[Any, ...]) -> None:
             error.add_note(f"args[{i}] is a {type(arg).__name__}. If fun expects an array, pass np.asarray of it.")
 
 
+def _full_precision() -> contextlib.AbstractContextManager[Any]:
+    """An accelerator's default products keep about three digits, which is noise to a line search.
+
+    A CPU always keeps them all, and is slower if it is asked to. A precision that the user chose stands.
+    """
+    if jax.default_backend() == "cpu" or jax.config.jax_default_matmul_precision is not None:  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")
+
+
 def _call(fun: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Any:
     try:
-        return fun(params, *args)
+        with _full_precision():
+            return fun(params, *args)
     except jax.errors.JAXTypeError as error:
         _note_non_arrays(error, args)
         error.add_note(

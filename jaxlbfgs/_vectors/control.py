@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxlbfgs._vectors.record import record, static
-from jaxlbfgs._vectors.sharding import onto_mesh, varying
+from jaxlbfgs._vectors.sharding import typed_alike, varying
 from jaxlbfgs._vectors.vector import Vector, by_platform, scalar_dtype, select
 
 BUNDLE_WIDTH = 8  # XLA fuses no wider concatenation on a CPU.
@@ -116,7 +116,7 @@ class Bundle[T]:
         scalars, others = [leaf for leaf in leaves if not leaf.ndim], [leaf if leaf.ndim else None for leaf in leaves]
         cells = [lax.reshape(_to_cell(leaf), (1, 1)) for leaf in scalars]
         cells += [lax.full_like(cells[0], 0)] * (-len(cells) % BUNDLE_WIDTH)
-        cells = onto_mesh(cells, cells)  # Otherwise `vmap` along an explicit axis cannot join them.
+        cells = typed_alike(cells)
         rows = [lax.concatenate(cells[i : i + BUNDLE_WIDTH], 1) for i in range(0, len(cells), BUNDLE_WIDTH)]
         array = lax.optimization_barrier(lax.concatenate(rows, 0))
         return Bundle(tree, tuple(leaf.dtype for leaf in scalars), array, others)

@@ -140,6 +140,13 @@ def onto_mesh(tree: Any, arrays: Iterable[Any]) -> Any:
     return jax.tree.map(lambda leaf: leaf if mesh_of(leaf) else next(placed), tree)
 
 
+def typed_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Small arrays that `vmap` can join along an explicit axis. A constant would lose its mesh there."""
+    if (mesh := next(filter(None, map(mesh_of, arrays)), None)) is None or not mesh.explicit_axes:
+        return arrays
+    return [jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec())) for array in arrays]
+
+
 def _same(tree: Any) -> Any:
     return tree
 

@@ -106,7 +106,7 @@ def test_bounds_on_the_real_leaves_beside_a_complex_one():
 def test_every_variable_fixed():
     start, args, _ = random_problem(0)
     result = run(convex, start, args, bounds=(np.ones(SIZE), np.ones(SIZE)))
-    assert (result.converged, result.evaluations) == (True, 1)
+    assert (result.converged, result.iterations) == (True, 0)
     assert_array_equal(result.params, 1)
 
 

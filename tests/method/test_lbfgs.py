@@ -90,9 +90,9 @@ def test_inverse_hessian_is_zero_for_variables_at_a_bound():
     assert np.linalg.eigvalsh(np.delete(np.delete(matrix, 2, 0), 2, 1)).min() > 0
 
 
-def test_inverse_hessian_is_the_identity_where_the_start_is_the_answer():
-    args = random_quadratic(0, 5)
-    assert_array_equal(dense(run(quadratic, args[1], args, bounds=(None, np.full(5, np.inf)))), np.eye(5))
+def test_inverse_hessian_is_the_identity_until_a_curvature_is_known():
+    args, bounds = random_quadratic(0, 5), (None, np.full(5, np.inf))
+    assert_array_equal(dense(run(quadratic, np.zeros(5), args, bounds=bounds, max_iterations=0)), np.eye(5))
 
 
 def test_inverse_hessian_of_a_pytree_is_linear_at_any_size_and_under_transformations():

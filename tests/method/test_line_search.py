@@ -28,13 +28,14 @@ def search_along(phi, step, c1=1e-4, c2=0.9, wolfe=True, most=30):
     """The steps that were tried, and whether the last was accepted."""
     base, first_slope = map(jnp.float64, phi(0.0))
     search, steps = line_search.start(base, first_slope, jnp.float64(step)), []
-    rules = line_search.Rules(c1, c2, narrow=0, wolfe=wolfe)
+    rules = line_search.Rules(c1, c2, wolfe)
     while True:
         steps.append(float(search.step))
         value, slope = map(np.float64, phi(steps[-1]))
         value, remaining = np.where(np.isfinite(value), value, np.nan), np.int32(most - len(steps))
         blur = np.float64(1e-13 * abs(value) if np.isfinite(value) else 0)
-        trial = line_search.Trial(value, slope, search.step * first_slope, base, blur, blur, remaining, np.False_)
+        predicted, mismatch = search.step * first_slope, abs(value - base - search.step * (first_slope + slope) / 2)
+        trial = line_search.Trial(value, slope, predicted, mismatch, base, blur, blur, remaining, np.False_)
         accepted, search, failed = advance(search, trial, rules)
         if accepted or failed:
             return steps, bool(accepted)

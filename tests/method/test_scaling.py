@@ -46,7 +46,7 @@ def test_scale_of_a_pytree_in_float32():
 
 @pytest.mark.parametrize("factor", [1e-6, 1.0, 1e6])
 def test_scale_sizes_the_first_step(factor):
-    assert 0.1 < np.abs(first_move(scale=factor * UNITS) / (factor * UNITS)).max() < 2
+    assert 1e-5 < np.abs(first_move(scale=factor * UNITS) / (factor * UNITS)).max() <= 1e-2
 
 
 @pytest.mark.parametrize("gain", [1e-6, 1.0, 1e6])
@@ -54,7 +54,7 @@ def test_scale_sizes_the_first_step_of_a_preconditioner(gain):
     inverse = gain * np.linalg.inv(MATRIX) * np.outer(UNITS, UNITS)
     move = first_move(scale=1e-3 * UNITS, precondition=lambda v: inverse @ v) / UNITS
     assert_allclose(move / np.linalg.norm(move), CENTRE / np.linalg.norm(CENTRE), atol=1e-6)
-    assert 0.1 < np.abs(move).max() / 1e-3 < 2
+    assert np.linalg.norm(move) / 1e-3 == pytest.approx(1e-2)
 
 
 @pytest.mark.parametrize("gain", [1.0, 1e-6, 1e6])

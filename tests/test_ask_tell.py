@@ -44,11 +44,8 @@ def test_a_finished_state_does_not_change():
 def test_a_simulator_that_fails(failure):
     def simulate(x):
         x = float(x)
-        return (
-            failure
-            if x > 0.2
-            else (np.log1p(1e3 * (x - 0.1) ** 2), 2e3 * (x - 0.1) / (1 + 1e3 * (x - 0.1) ** 2), {"x": x})
-        )
+        bell = 1 + 1e3 * (x - 0.1) ** 2
+        return failure if x > 0.2 else (np.log(bell), 2e3 * (x - 0.1) / bell, {"x": x})
 
     def with_aux(x):
         output = simulate(x)

@@ -20,7 +20,6 @@ MOST_GROWTH = 1e4  # where f is quadratic as far as the trial can tell...
 SAFE_GROWTH = 4.0  # ...and where it is not
 LONGEST = 1e30  # A step beyond this would soon overflow float32.
 BENT = 1e-3  # A path whose first-order change of f differs this much from a straight one's has met a wall.
-NARROW = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
 LEAP = 0.2  # A guessed step whose mismatch is this share of its first-order decrease may have left the basin.
 MOST_LEAPS = 6  # If steps that are ever shorter still look so, f is rough at x.
 
@@ -29,6 +28,7 @@ class Rules(NamedTuple):
     decrease: Any  # c1 and c2 of the Wolfe conditions
     curvature: Any
     wolfe: bool
+    narrow: float = 0.01  # A bracket this narrow holds a kink or noise. Its lower end is as good as any point in it.
 
     @staticmethod
     def of(name: str, guessed: jax.Array) -> Rules:
@@ -118,7 +118,7 @@ def retry(search: Search, trial: Trial, rules: Rules) -> tuple[Search, jax.Array
     high = high._replace(step=jnp.where(clipped, reached, high.step))
 
     # A search that must end returns to its best trial, whose gradient was not kept.
-    narrow, bracketed = low.step > (1 - NARROW) * high.step, jnp.isfinite(high.step)
+    narrow, bracketed = low.step > (1 - rules.narrow) * high.step, jnp.isfinite(high.step)
     retreat = (narrow | (trial.remaining == 1)) & bracketed & (low.value < trial.base)
     failed = _is_settled(search, trial) | (narrow & ~retreat)
 

@@ -28,7 +28,7 @@ def search_along(phi, step, c1=1e-4, c2=0.9, wolfe=True, most=30):
     """The steps that were tried, and whether the last was accepted."""
     base, first_slope = map(jnp.float64, phi(0.0))
     search, steps = line_search.start(base, first_slope, jnp.float64(step)), []
-    rules = line_search.Rules(c1, c2, wolfe)
+    rules = line_search.Rules(c1, c2, wolfe, narrow=0)
     while True:
         steps.append(float(search.step))
         value, slope = map(np.float64, phi(steps[-1]))

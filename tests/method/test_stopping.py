@@ -269,6 +269,7 @@ def test_resuming_a_converged_solve_costs_one_evaluation(dtype):
     assert (again.status, len(points)) == (Status.CONVERGED, 1)
 
 
+@pytest.mark.standard_dtypes
 def test_a_coarse_value_sets_the_precision():
     result = solve(lambda x: bowl(x.astype(np.float32)).astype(np.float32), START, gtol=1e-14)
     assert result.status == Status.PRECISION_LIMIT

@@ -19,7 +19,9 @@ from jax.experimental import multihost_utils
 from jaxlbfgs._saving import disk
 from jaxlbfgs._saving.entries import FOREIGN, Arrays, Header, Reader
 
-PREFIX = "jaxlbfgs_"  # of each step's name, so that nothing else in the directory is ever deleted
+PREFIX = "jaxlbfgs_"
+# A step, finished or not. Nothing else in the directory is ever deleted.
+_STEP = re.compile(PREFIX + r"\d+(\.partial)?(\.orbax-checkpoint-tmp.*)?")
 
 
 def _checkpointer(step: Path) -> ocp.Checkpointer:
@@ -65,8 +67,9 @@ def write(path: Path, header: Header, arrays: Arrays) -> None:
     if jax.process_index() == 0:
         disk.commit(partial, step)
         disk.sync(path.parent)
-        for older in set(path.glob(PREFIX + "*")) - {step}:
-            shutil.rmtree(older)
+        for older in set(path.iterdir()) - {step}:
+            if _STEP.fullmatch(older.name):
+                shutil.rmtree(older)
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("jaxlbfgs.save")
 

@@ -295,6 +295,13 @@ def test_a_directory_may_have_any_name(tmp_path, name):
     assert_identical(jaxlbfgs.load(path), state)
 
 
+def test_a_save_deletes_only_older_steps(tmp_path):
+    for name in ("jaxlbfgs_1", "jaxlbfgs_1.backup", "jaxlbfgs_7.partial"):
+        (tmp_path / name).mkdir()
+    jaxlbfgs.save(tmp_path, jaxlbfgs.init(START))
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["jaxlbfgs_1.backup", "jaxlbfgs_2"]
+
+
 def test_a_directory_that_cannot_be_read_back_leaves_the_old_one(tmp_path, monkeypatch):
     from jaxlbfgs._saving.directory import ocp
 

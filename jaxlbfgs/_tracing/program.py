@@ -17,14 +17,16 @@ import numpy as np
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jaxlbfgs._tracing.callbacks import Loan
 from jaxlbfgs._tracing.rewrite import detach, hoist, is_large
 from jaxlbfgs._tracing.structure import structure
 from jaxlbfgs._vectors.layout import PyTree, Static, is_array, is_key, snapshot
+from jaxlbfgs._vectors.leaves import is_staging, is_traced
 from jaxlbfgs._vectors.record import record, static
 from jaxlbfgs._vectors.vector import Vector
 
 MOST_COMPILED = 64  # structures of objectives, each with its compiled programs
-MOST_WITH_CALLBACKS = 4  # A compiled program holds the functions that it calls on the host, and so their closures.
+MOST_WITH_CALLBACKS = 4  # Under `vmap` or `grad` alone, a program holds its host callbacks and their closures.
 
 
 class _Key:
@@ -52,7 +54,14 @@ class Code:
     def detached(self) -> Code:
         """Equal code that keeps nothing of the user's alive. It must not be differentiated if it `has_rules`."""
         code = copy.copy(self)
-        code.jaxpr = detach(self.jaxpr)
+        code.jaxpr = detach(self.jaxpr, {})
+        return code
+
+    def borrowing(self, loan: Loan) -> Code:
+        """Detached code without its host callbacks. It equals no other, since it runs only during this `loan`."""
+        code = copy.copy(self)
+        code.jaxpr = detach(self.jaxpr, loan.stand_ins(structure(self.jaxpr).callbacks))
+        code.key = _Key(*self.key.parts, loan)
         return code
 
     def __hash__(self) -> int:
@@ -162,13 +171,22 @@ def call_compiled(driver: Callable[..., Any], program: Program, state: Any, *res
 
     The driver may evaluate the program, but must not differentiate one that `has_rules`.
     """
-    code = program.code
+    code, inputs = program.code, (program.data, state, *rest)
+    if code.calls_back and is_staging():  # The enclosing program is compiled anyway, and it alone keeps the callbacks.
+        return _jit(driver, code.detached(), donate)(*inputs)
+    lends = code.calls_back and not is_traced(inputs)  # Otherwise JAX may run the program after this call.
     compiled = (_compiled_with_callbacks if code.calls_back else _compiled)(code.key)
-    if (function := compiled.get((driver, donate))) is None:
-        function = compiled[driver, donate] = _jit(driver, code.detached(), donate)
+    if (entry := compiled.get((driver, donate, lends))) is None:
+        loan = Loan()
+        function = _jit(driver, code.borrowing(loan) if lends else code.detached(), donate)
+        entry = compiled[driver, donate, lends] = function, loan
         for holder in _holders(code.jaxpr):
             weakref.finalize(holder, compiled.clear)
-    return function(program.data, state, *rest)
+    function, loan = entry
+    if not lends:
+        return function(*inputs)
+    with loan.of(structure(code.jaxpr).callbacks):
+        return jax.block_until_ready(function(*inputs))
 
 
 def _jit(driver: Callable[..., Any], code: Code, donate: bool) -> Callable[..., Any]:

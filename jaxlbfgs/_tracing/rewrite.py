@@ -1,6 +1,6 @@
 """Take the user's data out of a jaxpr, so that a cache can keep the rest."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import closed_call_p
 
+from jaxlbfgs._tracing.callbacks import Callback
 from jaxlbfgs._tracing.structure import RULES, structure
 from jaxlbfgs._vectors.layout import snapshot
 
@@ -59,29 +60,29 @@ def _call(equation: JaxprEqn, body: Jaxpr) -> JaxprEqn:
     return equation.replace(primitive=closed_call_p, params={"call_jaxpr": body})
 
 
-def detach(jaxpr: Jaxpr, done: dict[int, Jaxpr] | None = None) -> Jaxpr:
+def detach(jaxpr: Jaxpr, stand_ins: Mapping[int, Callback], done: dict[int, Jaxpr] | None = None) -> Jaxpr:
     """A jaxpr with the same values, which has its own copy of each NumPy array and no derivative rule.
 
     A rule holds its closure. And while JAX's float32 version of a float64 array lives, JAX hands it out again,
-    though the array may have been refilled.
+    though the array may have been refilled. A host callback gives way to its entry in `stand_ins`, if it has one.
     """
     done = {} if done is None else done
-    if not ((found := structure(jaxpr)).has_rules or found.is_unique or found.arrays):
+    if not ((found := structure(jaxpr)).has_rules or found.is_unique or found.arrays or found.calls_back):
         return jaxpr
     if id(jaxpr) not in done:
         done[id(jaxpr)] = jaxpr.replace(
             consts=list(map(snapshot, jaxpr.consts)),
-            eqns=[_detach_equation(equation, lambda inner: detach(inner, done)) for equation in jaxpr.eqns],
+            eqns=[_detach_equation(equation, stand_ins, done) for equation in jaxpr.eqns],
             outvars=list(map(_detach_atom, jaxpr.outvars)),
         )
     return done[id(jaxpr)]
 
 
-def _detach_equation(equation: JaxprEqn, detach_inner: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
+def _detach_equation(equation: JaxprEqn, stand_ins: Mapping[int, Callback], done: dict[int, Jaxpr]) -> JaxprEqn:
     def parameter(value: Any) -> Any:
         if type(value) is tuple and all(isinstance(entry, Jaxpr) for entry in value):
-            return tuple(map(detach_inner, value))
-        return detach_inner(value) if isinstance(value, Jaxpr) else value
+            return tuple(map(parameter, value))
+        return detach(value, stand_ins, done) if isinstance(value, Jaxpr) else stand_ins.get(id(value), value)
 
     rules = RULES.get(equation.primitive.name, ())
     params: Any = {name: None if name in rules else parameter(value) for name, value in equation.params.items()}

@@ -12,6 +12,8 @@ from jax.experimental.hijax import HiPrim
 from jax.extend.core import Jaxpr, Literal
 from jax.sharding import Mesh
 
+from jaxlbfgs._tracing.callbacks import Callback, weak_key
+
 # Parameters that hold Python rules for differentiation: new objects on every trace, and unused in an evaluation.
 RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
@@ -37,6 +39,8 @@ class Structure:
     """Whether it holds something that is not understood, so that no other trace will have its key."""
     calls_back: bool = False
     """Whether it calls a function of the user's on the host."""
+    callbacks: list[Callback] = dataclasses.field(default_factory=list)
+    """All that it calls there, in order."""
 
 
 _known: weakref.WeakKeyDictionary[Jaxpr, Structure] = weakref.WeakKeyDictionary()
@@ -70,6 +74,8 @@ class _Reader:
             self.found.has_rules |= any(params[rule] is not None for rule in rules)
             skipped = rules or _REDUNDANT.get(name, ())
             settings = tuple((k, self._describe(v, k == "callback")) for k, v in params.items() if k not in skipped)
+            if callable(params.get("callback")):
+                self.found.callbacks.append(params["callback"])
             inputs = tuple(map(self._use, equation.invars))
             parts.append((equation.primitive, equation.ctx, settings, inputs, self._define(equation.outvars)))
         self.found.key = tuple(parts), tuple(map(self._use, jaxpr.outvars))
@@ -106,6 +112,7 @@ class _Reader:
 
     def _include(self, inner: Structure) -> Hashable:
         self.found.arrays += inner.arrays
+        self.found.callbacks += inner.callbacks
         self.found.has_rules |= inner.has_rules
         self.found.is_unique |= inner.is_unique
         self.found.calls_back |= inner.calls_back
@@ -123,7 +130,7 @@ class _Reader:
             self.found.has_rules = True
             return self._unique()
         self.found.calls_back = True
-        return self._by_equality(value)
+        return weak_key(value) or self._by_equality(value)
 
     def _by_equality(self, value: Any) -> Any:
         """JAX demands of a primitive's parameters that equal ones have the same effect."""

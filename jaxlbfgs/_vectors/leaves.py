@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import register_backend_cache
 
 from jaxlbfgs._vectors.layout import Layout, Leaf, PyTree, Static, is_array, snapshot
 from jaxlbfgs._vectors.nodes import declared_integers, name_of, open_node
@@ -19,7 +20,13 @@ from jaxlbfgs._vectors.vector import Vector
 
 
 def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    kinds = set(map(type, jax.tree.leaves(tree)))  # A state has many leaves of few types.
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+
+
+def is_staging() -> bool:
+    """Whether even constants are traced, as under `jit`: what is called now will run later, maybe often."""
+    return is_traced(jax.lax.neg(np.int32(0)))
 
 
 def spans_processes(tree: PyTree) -> bool:
@@ -135,6 +142,7 @@ def split_params(
 
 
 _layout = functools.lru_cache(maxsize=64)(Layout)  # Equal layouts share their cached properties.
+register_backend_cache(_layout, "jaxlbfgs layouts")  # They hold the objects in params, until `jax.clear_caches`.
 
 
 def _distribute(name: str, given: PyTree, wanted: PyTree, prefix: bool, path: str = "") -> Iterator[tuple[int, Any]]:

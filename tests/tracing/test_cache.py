@@ -1,6 +1,7 @@
 """The cache of compiled programs answers as a fresh trace does, compiles only when it must, and keeps no data."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import weakref
@@ -232,9 +233,59 @@ def test_no_data_outlive_the_objective(names):
     assert [array() for array in arrays] == [None, None]
 
 
+@dataclasses.dataclass
+class Simulator:
+    data: np.ndarray
+
+    def simulate(self, x):
+        return np.asarray(x) * self.data.mean()
+
+
+def calling(callback):
+    @jax.custom_jvp
+    def simulated(x):
+        return jax.pure_callback(callback, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims")
+
+    simulated.defjvp(lambda x, t: (simulated(*x), t[0]))
+    return lambda x: simulated(x).sum()
+
+
+@pytest.mark.parametrize("name", ["closure", "scan"])
+def test_a_host_callback_compiles_once_and_is_freed(name, compilations):
+    def value(simulator):
+        return cached(WRAPPERS[name](calling(simulator.simulate), None))[0]
+
+    for factor in (2.0, 3.0):
+        simulator = Simulator(np.full(LARGE, factor))
+        assert value(simulator) == factor * X.sum()
+        compilations.clear()
+        assert value(simulator) == factor * X.sum() and compilations == []
+        data = weakref.ref(simulator.data)
+        del simulator
+        for _ in range(3):
+            gc.collect()
+        assert data() is None
+
+
+def test_a_jitted_solve_keeps_its_host_callback():
+    def value(x):
+        state = init(x)
+        objective = trace_objective(calling(Simulator(np.full(2, 2.0)).simulate), state, (), False, "reverse")
+        return call_compiled(evaluate, cacheable(objective, state.x), state.x).value
+
+    compiled = jax.jit(value).lower(X).compile()
+    gc.collect()
+    assert compiled(X) == 2 * X.sum()
+
+
 def test_jax_clears_this_cache_too():
     cached(jnp.sum)
+    init({"x": X, "world": (world := new_world())}, fixed={"world": True})
+    data = weakref.ref(world.large)
+    del world
     jax.clear_caches()
+    gc.collect()
+    assert data() is None
     assert program._compiled.cache_info().currsize == 0
 
 

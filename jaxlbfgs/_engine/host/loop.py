@@ -24,7 +24,7 @@ from jaxlbfgs._engine.host.session import Pace, Reply, Report, Session, Watching
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._tracing.program import Program, call_compiled
-from jaxlbfgs._vectors.leaves import is_traced, spans_processes
+from jaxlbfgs._vectors.leaves import is_staging, spans_processes
 
 LOCKSTEP_EVALUATIONS = 16  # Processes that share the work must pause together, so none may go by its own pace.
 
@@ -88,7 +88,7 @@ def run_traced(job: Job, objective: Program, carry: Any, shared: Any, watching: 
     """The same, where there are tracers among the inputs."""
     loop, inputs = _Loop(job, watching.callback is not None), (objective, carry, shared, watching.seconds)
     hosted = watching._replace(seconds=None)  # The budget travels with each report.
-    if is_traced(lax.neg(np.int32(0))):  # Even constants are traced: the program will run later, maybe often.
+    if is_staging():
         return call_compiled(loop, *inputs, io_callback(lambda: _open(hosted), jax.ShapeDtypeStruct((), np.int32)))
 
     # Under `vmap` alone the program runs now, so Ctrl-C can be handled as in a plain call.

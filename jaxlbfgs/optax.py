@@ -33,12 +33,17 @@ from jaxlbfgs._tracing.autodiff import refuse_derivatives
 from jaxlbfgs._tracing.fingerprint import WORDS, fingerprint
 from jaxlbfgs._tracing.program import Program, call_compiled, split
 from jaxlbfgs._vectors.layout import Layout, PyTree
-from jaxlbfgs._vectors.leaves import like_params, split_params
+from jaxlbfgs._vectors.leaves import is_traced, like_params, split_params
 from jaxlbfgs._vectors.vector import Vector, each
 
 __all__ = ["LbfgsState", "LinesearchInfo", "lbfgs"]
 
 _OWN_SEARCH: Any = "built in"
+_NOT_THE_GRADIENT = (
+    "updates differs from grad, as when weight decay or clipping comes before jaxlbfgs.optax.lbfgs in a chain. "
+    "The solver minimises value_fn, so that change would have no effect. Take the transformation out, and put any "
+    "penalty in value_fn."
+)
 
 
 class LinesearchInfo(NamedTuple):
@@ -80,7 +85,8 @@ def lbfgs(
     """Replaces `optax.lbfgs`, and adds the `bounds`, `l1`, `scale` and `max_line_search` of `jaxlbfgs.run`.
 
     Call `update(grad, state, params, value=value, grad=grad, value_fn=fun, **kwargs)`, where `fun(params, **kwargs)`
-    is the objective. The step follows from `fun` alone, so transformations earlier in a chain have no effect.
+    is the objective. The step follows from `fun` alone, so it is an error if an earlier member of a chain changes
+    the gradient.
     `memory_size` is the `memory` of `run`. The solver chooses its own step lengths and initial matrix, and warns if
     given `learning_rate`, `scale_init_precond` or `linesearch`.
 
@@ -134,15 +140,45 @@ def lbfgs(
         solver = _restore(state, jax.eval_shape(begin, request, leaves, carried))
         kwargs = _accepted(value_fn, kwargs)
         objective = trace_objective(lambda p, kwargs: value_fn(p, **kwargs), solver, (kwargs,), False, "reverse")
-        given = (
-            _leaves(params, layout),
-            jnp.asarray(check_value(value, "value")).reshape(()),
-            like_params("grad", grad, layout),
-        )
-        inputs = cacheable(objective, solver.x), solver, request, state._replace(solver=()), *given
+        value, slopes = jnp.asarray(check_value(value, "value")).reshape(()), like_params("grad", grad, layout)
+        if any(map(operator.is_not, jax.tree.leaves(updates), jax.tree.leaves(grad))):
+            value = _require_gradient(like_params("updates", updates, layout), slopes, value)
+        given = state._replace(solver=()), _leaves(params, layout), value, slopes
+        inputs = cacheable(objective, solver.x), solver, request, *given
         return call_compiled(_update, *refuse_derivatives(inputs, NO_DERIVATIVE))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require_gradient(updates: list[Any], grad: list[Any], value: jax.Array) -> jax.Array:
+    """Raise if `updates` is not `grad`, now or as the program runs. Returns `value`, so that XLA keeps the test."""
+    differs = _differs(updates, grad)
+    if not is_traced(differs):
+        _refuse_if(differs)
+        return value
+
+    def ask_host(differs: jax.Array) -> jax.Array:
+        return jax.pure_callback(_refuse_if, jax.ShapeDtypeStruct((), bool), differs, vmap_method="expand_dims")
+
+    return jnp.where(lax.cond(differs, ask_host, lambda differs: differs, differs), jnp.nan, value)
+
+
+def _refuse_if(differs: Any) -> Any:
+    if np.any(np.asarray(differs)):  # Under `vmap` both branches of a `cond` run.
+        raise ValueError(_NOT_THE_GRADIENT)
+    return differs
+
+
+@jax.jit
+def _differs(updates: list[Any], grad: list[Any]) -> jax.Array:
+    """By more than rounding. Loops differ on whether they conjugate a complex gradient."""
+
+    def same(update: jax.Array, slope: jax.Array) -> jax.Array:
+        slope = slope.astype(update.dtype)
+        close = functools.partial(jnp.allclose, rtol=float(jnp.finfo(update.dtype).eps) ** 0.5, atol=0, equal_nan=True)
+        return close(update, slope) | close(update, slope.conj())
+
+    return ~jnp.stack(list(map(same, updates, grad))).all()
 
 
 def _accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -171,6 +171,19 @@ def test_keywords_for_other_members_of_a_chain_are_passed_over():
     np.testing.assert_array_equal(START + SOLVER.update(grad, SOLVER.init(START), START, **keywords)[0], steps(1)[0])
 
 
+def test_weight_decay_earlier_in_a_chain_is_refused():
+    def updated(decay):
+        solver = optax.chain(optax.add_decayed_weights(decay), SOLVER)
+        return iterate(solver, shifted, START, solver.init(START), shift=0.0)[0]
+
+    with pytest.raises(ValueError, match="penalty in value_fn"):
+        updated(0.1)
+    compiled = jax.jit(updated)
+    np.testing.assert_allclose(compiled(0.0), steps(1)[0])
+    with pytest.raises(Exception, match="penalty in value_fn"):  # JAX wraps it, in a type that varies with the call.
+        compiled(0.1).block_until_ready()
+
+
 def test_the_state_survives_a_round_trip_through_numpy():
     params, state = steps(5)
     np.testing.assert_array_equal(steps(5, params, jax.device_get(state))[0], steps(10)[0])

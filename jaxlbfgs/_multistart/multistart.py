@@ -20,6 +20,7 @@ from jaxlbfgs._method.status import Status
 from jaxlbfgs._multistart.found import Found, Solves
 from jaxlbfgs._multistart.search import Outcome, Search, better, for_each_device, rank, result_of, run_search
 from jaxlbfgs._multistart.starts import read_point, read_starts, sample_starts
+from jaxlbfgs._problem.integers import check_carried_integers
 from jaxlbfgs._problem.objective import cacheable, trace_objective, with_carried
 from jaxlbfgs._problem.options import UNLIMITED, Options, read_options, read_size
 from jaxlbfgs._problem.start import begin
@@ -87,6 +88,7 @@ def multistart(
     screen = 0 if screen is None else read_size("screen", screen, 0, UNLIMITED)
 
     layout, points = (read_starts if samples is None else read_point)(starts, options.get("fixed"))
+    check_carried_integers("starts", layout, points.carried)
     request = read_options(layout, None, **options)
     given = _first_state(request, points)
     if samples is not None:

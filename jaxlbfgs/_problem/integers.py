@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlbfgs._tracing.program import Program
 from jaxlbfgs._tracing.structure import structure
+from jaxlbfgs._vectors.layout import Layout
 
 # All but one in 2,000 wrapped integers are larger than this, and most indices and counts are smaller.
 SUSPICIOUS = 2**20
@@ -38,6 +39,12 @@ def check_integer_args(args: Any) -> None:
     for path, leaf in jax.tree_util.tree_leaves_with_path(args) if _wraps() else ():
         if integer := _out_of_range(leaf):
             raise _refuse(f"args{jax.tree_util.keystr(path)}", integer)
+
+
+def check_carried_integers(name: str, layout: Layout, carried: list[Any]) -> None:
+    for position, leaf in zip(layout.carried, carried, strict=True):
+        if _wraps() and (integer := _out_of_range(leaf)):
+            raise _refuse(name + layout.path(position), integer)
 
 
 def _numpy_arrays(program: Program) -> list[np.ndarray]:

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxlbfgs._method.state import Problem
+from jaxlbfgs._tracing.program import contents
+from jaxlbfgs._tracing.structure import structure
 from jaxlbfgs._vectors.layout import Layout, PyTree, is_array
 from jaxlbfgs._vectors.leaves import kind_of, parts_at
 from jaxlbfgs._vectors.nodes import declared_integers, is_integer_field
@@ -48,7 +50,7 @@ def check_objective(value: Callable[[PyTree], jax.Array], problem: Problem, x: A
     check_objects(layout)
     for position, leaf in _integers(problem).items():
 
-        def shifted(shift: jax.Array, position: int = position, leaf: Any = leaf) -> jax.Array:
+        def shifted(shift: Any, position: int = position, leaf: Any = leaf) -> jax.Array:
             flat = jax.tree.leaves(layout.merge(layout.unpack(x), problem.carried))
             with jax.numpy_dtype_promotion("standard"):
                 flat[position] = shift + leaf
@@ -58,18 +60,38 @@ def check_objective(value: Callable[[PyTree], jax.Array], problem: Problem, x: A
             raise _refusal(layout, position, leaf, "fun computes with it")
 
 
-def _has_slope(function: Callable[[jax.Array], jax.Array]) -> bool:
-    def traced(function: Callable[..., Any]) -> Jaxpr | None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return jax.make_jaxpr(function)(0.0)
-        except Exception:  # Each way of needing an integer fails with a type of its own.
-            return None
+def _traced(function: Callable[[Any], Any]) -> Jaxpr | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return jax.make_jaxpr(function)(0.0)
+    except Exception:  # Each way of needing an integer fails with a type of its own.
+        return None
 
-    if (values := traced(function)) is None or not _reads_input(values):
+
+def _has_slope(function: Callable[[Any], jax.Array]) -> bool:
+    if (values := _traced(function)) is None:
+        return _varies_in_python(function)
+    if not _reads_input(values):
         return False
-    slopes = traced(lambda tangent: jax.jvp(jaxpr_as_fun(values), (0.0,), (tangent,))[1])
+    slopes = _traced(lambda tangent: jax.jvp(jaxpr_as_fun(values), (0.0,), (tangent,))[1])
     return slopes is None or _reads_input(slopes)  # Where JAX cannot differentiate, any use counts.
+
+
+def _varies_in_python(function: Callable[[Any], jax.Array]) -> bool:
+    """For a function that takes no tracer, as with `np.exp` or `if`: whether two fractions give different programs."""
+
+    def at(shift: float) -> Jaxpr | None:
+        return _traced(lambda _: function(shift))
+
+    if (first := at(0.125)) is None or (second := at(0.375)) is None or _same(first, second):
+        return False
+    return (again := at(0.125)) is not None and _same(first, again)  # Some programs differ on every trace.
+
+
+def _same(first: Jaxpr, second: Jaxpr) -> bool:
+    one, other = structure(first), structure(second)
+    arrays = zip(one.arrays, other.arrays, strict=True)
+    return one.key == other.key and all(a is b or contents(a) == contents(b) for a, b in arrays)
 
 
 def _reads_input(jaxpr: Jaxpr) -> bool:

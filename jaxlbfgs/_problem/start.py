@@ -15,6 +15,7 @@ from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.state import Aux, Problem, State, Trace
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._problem import fixed
+from jaxlbfgs._problem.integers import check_carried_integers
 from jaxlbfgs._problem.options import UNLIMITED, Options, Request, read_options
 from jaxlbfgs._problem.result import Result
 from jaxlbfgs._problem.shard_map import roles_of_axes
@@ -41,6 +42,7 @@ def start(params: PyTree, value_axes: Axes | None = None, /, **options: Unpack[O
     layout, leaves, carried = split_params(
         params, *roles_of_axes(params, options, value_axes), fixed=options.get("fixed")
     )
+    check_carried_integers("params", layout, carried)
     return begin(read_options(layout, None, **options), leaves, carried)
 
 

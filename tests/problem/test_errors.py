@@ -11,7 +11,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 from scipy.optimize import Bounds
 
-from jaxlbfgs import Status, ask, init, run, step, tell
+from jaxlbfgs import Status, ask, init, multistart, run, step, tell
 from tests.problems import ROSENBROCK_START, rosenbrock
 
 PARAMS = {"w": np.zeros(3), "b": 0.0}
@@ -94,6 +94,11 @@ def test_scipys_pairs_do_not_silently_fix_an_unknown(params, bounds):
 def test_integers_that_jax_would_wrap():
     with raises(ValueError, "args[0]['ms']", "1700000000000", "astype(float)"):
         run(lambda p, data: fun(p), PARAMS, ({"ms": np.array([0, 1_700_000_000_000])},))
+    timed = {"w": np.zeros(2), "ms": np.array([0, 1_700_000_000_000])}
+    with raises(ValueError, "params['ms']", "1700000000000"):
+        run(lambda p: p["w"] @ p["w"], timed, fixed={"ms": True})
+    with raises(ValueError, "starts['ms']", "1700000000000"):
+        multistart(lambda p: p["w"] ** 2, timed, fixed={"ms": True})
 
 
 @pytest.mark.parametrize("args", [(), None, [1.0, 2.0], {"a": 1.0, "b": 2.0}])

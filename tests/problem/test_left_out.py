@@ -38,6 +38,12 @@ def test_an_integer_that_fun_computes_with_is_refused(w, b, wrap):
         wrap(lambda params: run(offset, params))({"w": w, "b": b})
 
 
+@pytest.mark.parametrize("use", [float, np.exp, lambda b: b if b >= 0 else 0.0], ids=["float", "numpy", "if"])
+def test_so_is_one_that_it_computes_with_outside_jax(use):
+    with raises(TypeError, "params['b']", "float", "fixed="):
+        run(lambda p: jnp.sum((p["w"] - use(p["b"])) ** 2), {"w": W, "b": 0})
+
+
 def test_every_entry_point_refuses_it():
     params = {"w": W, "b": 0}
     with raises(TypeError, "params['b']", "0.0"):

@@ -44,6 +44,7 @@ def test_so_is_one_that_it_computes_with_outside_jax(use):
         run(lambda p: jnp.sum((p["w"] - use(p["b"])) ** 2), {"w": W, "b": 0})
 
 
+@pytest.mark.standard_dtypes
 def test_every_entry_point_refuses_it():
     params = {"w": W, "b": 0}
     with raises(TypeError, "params['b']", "0.0"):

@@ -56,7 +56,7 @@ def change(world, rng):
 def reads_everything(world):
     def fun(x):
         with jax.threefry_partitionable(world.bits):
-            noise = jax.random.uniform(jax.random.key(0), (2,), jnp.float32)
+            noise = jax.random.uniform(jax.random.key(0), (2,), jnp.float32).astype(x.dtype)
         spread = jnp.mean(x[0] * world.large) + jnp.mean(x[1] * world.device)
         return jnp.sum(jnp.sin(x * world.small) + x * noise) * world.scalar + spread * world.number
 

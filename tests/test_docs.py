@@ -79,3 +79,7 @@ def test_the_comparison_finds_each_reference_optimum():
         name, value, gradient, *_ = ours.split()
         assert name == "jaxlbfgs" and float(gradient) <= 1e-5
         assert float(value) == pytest.approx(float(reference.split()[-1]), rel=1e-7, abs=1e-8)
+
+
+def test_help_gives_each_status_its_meaning():
+    assert all(f"{status.name}: " in jaxlbfgs.Status.__doc__ for status in jaxlbfgs.Status)

@@ -93,12 +93,7 @@ WALLED = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_solve_gets_no_verdict(name, dtype):
     diagnosis = examine(*HEALTHY[name], dtype)
-    if diagnosis.status == Status.PRECISION_LIMIT and dtype == np.float32:  # The solver could not confirm the minimum.
-        assert diagnosis.verdicts == ("precision",), diagnosis
-    else:
-        assert diagnosis and "nothing wrong" in repr(diagnosis) and "proportion" not in "".join(diagnosis.notes), (
-            diagnosis
-        )
+    assert diagnosis and "nothing wrong" in repr(diagnosis) and "proportion" not in "".join(diagnosis.notes), diagnosis
 
 
 @pytest.mark.parametrize("name", WALLED)

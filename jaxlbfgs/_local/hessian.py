@@ -118,8 +118,8 @@ class Local:
 
         return derivative
 
-    def jitter(self, x: Vector) -> Vector:
-        return x * random_like(x) * (JITTER * self.eps)
+    def jitter(self, x: Vector, seed: jax.Array | int = 0) -> Vector:
+        return x * random_like(x, seed) * (JITTER * self.eps)
 
     def nudge(self, point: Point) -> Vector:
         """A tiny move off the points where JAX's second derivatives are wrong.

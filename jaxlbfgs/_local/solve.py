@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlbfgs._local.condition import measure_condition
 from jaxlbfgs._local.conjugate_gradients import Goal, conjugate_gradients
-from jaxlbfgs._local.hessian import STRETCH, Local
+from jaxlbfgs._local.hessian import STRETCH, Local, Product
 from jaxlbfgs._local.minimum import Minimum, most_iterations
 from jaxlbfgs._local.point import Point, random_like, zero_where
 from jaxlbfgs._method import access
@@ -21,6 +22,8 @@ TOLERANCE = 1e-8  # of the residual, relative to b: less than the default stoppi
 TOLERANCE_RANGE = (1e-10, 1e-5)  # within which it follows the accuracy of x, where the user has chosen that
 LEAST_TOLERANCE = 30  # in eps
 MOST_ERROR = 1e-3  # of u. In an ill-conditioned problem this asks for a residual below the tolerance.
+MOST_HIDDEN = 2e-3  # of u, in the norm of H, along the directions that the solve has not explored
+FINE = 1e-10  # An eps below this is that of float64.
 MOST_FLAT = 3  # The share of b that may lie along a flat direction, in sqrt(eps). Rounding puts some there.
 MOST_RESIDUAL = 1e-2  # when computed afresh, which rounding keeps above eps times the condition number
 MOST_STEADY_RESIDUAL, STEADY = 100, 3e-3  # A larger one will do if the curvature along u repeats to within this share.
@@ -50,28 +53,38 @@ def linear_solver(local: Local, point: Point, minimum: Minimum, like_x: bool = F
     tolerance = jnp.maximum(
         jnp.clip(10 * minimum.error, *tolerances), LEAST_TOLERANCE * float(jnp.finfo(units.dtype).eps)
     )
-    goal = Goal(tolerance, most_iterations(state), MOST_ERROR)
     # Along a curved valley, the curvature is zero only at the exact minimum, and grows with the distance from it.
     away = (state.x - minimum.point.x) * jnp.fmin(jnp.maximum(FARTHEST / minimum.error, 1), MOST_STEPS)
     nearby = local.box.project(point.x, point.x + zero_where(point.held, away + local.jitter(point.x)))
+    trusts_model = jnp.logical_or(local.trusts_model, state.problem.precondition is not None)
+
+    def preconditioner(use_model: jax.Array) -> Product:
+        model = access.hessian_preconditioner(state)
+        return lambda r: select(use_model, zero_where(point.held, model(r)), r * (units * units))
+
+    # A residual along the softest direction is an error sqrt(condition) times as large in the norm of H, and so is the
+    # rounding of b. In float64 that takes a condition number which the solver's own check does not miss.
+    suspect = (local.eps > FINE) | (access.findings(state).condition > local.eps**-0.5)
+    most, wanted = (MOST_HIDDEN / local.eps) ** 2, suspect & minimum.accurate
+    condition = measure_condition(local, point, away, preconditioner(trusts_model), most, wanted)
+    resolved, harmless = condition <= most, MOST_HIDDEN * lax.rsqrt(jnp.minimum(condition, most))
+    goal = Goal(jnp.minimum(tolerance, harmless), most_iterations(state), MOST_ERROR, most)
+    most_left = jnp.minimum(jnp.maximum(MOST_FLAT * local.eps**0.5, tolerance), harmless)
 
     @jax.jit  # Traced once, however many callers it has.
     def solve(b: Vector) -> Solution:
         b = zero_where(point.held, b)
         size = (b * units).max_abs()
         b = b / jnp.where(size > 0, size, 1)
-        scaled, product, model = b * units, local.hessian(point), access.hessian_preconditioner(state)
+        scaled, product = b * units, local.hessian(point)
 
         def attempt(last: _Attempt) -> _Attempt:
-            def precondition(r: Vector) -> Vector:
-                return select(last.left == 2, zero_where(point.held, model(r)), r * (units * units))
-
-            end = conjugate_gradients(product, units, b, goal, precondition)
-            reached = end.converged | (end.progress.residual <= jnp.maximum(MOST_FLAT * local.eps**0.5, tolerance))
+            end = conjugate_gradients(product, units, b, goal, preconditioner(last.left == 2))
+            reached = end.converged | (end.progress.residual <= most_left)
             return _Attempt(end.best, reached, last.left - 1)
 
         # If the solver's model misleads the first attempt, a second one goes without it.
-        attempts = jnp.where(local.trusts_model | (state.problem.precondition is not None), 2, 1)
+        attempts = jnp.where(trusts_model, 2, 1)
         start = _Attempt(b * 0, scaled.dot(scaled) == 0, attempts + jnp.zeros_like(size, attempts.dtype))
         u, reached, _ = lax.while_loop(lambda last: ~last.reached & (last.left > 0), attempt, start)
 
@@ -82,7 +95,7 @@ def linear_solver(local: Local, point: Point, minimum: Minimum, like_x: bool = F
         drift = abs(u.dot(local.hessian(point, nearby, STRETCH)(u)) / b.dot(u) - 1)
         solved = (squared <= max(MOST_RESIDUAL**2, local.eps)) & (drift <= MOST_DRIFT)
         solved |= (squared <= MOST_STEADY_RESIDUAL**2) & (drift <= STEADY)
-        return Solution(u * size, (reached & solved) | (scaled.dot(scaled) == 0))
+        return Solution(u * size, (resolved & reached & solved) | (scaled.dot(scaled) == 0))
 
     return solve
 

@@ -225,6 +225,40 @@ def test_float32_resolves_nearly_collinear_columns_and_refuses_collinear_ones():
         assert np.isnan(slope(y, np.column_stack([a, 3 * a, c]))).all()
 
 
+@pytest.mark.x32
+def test_an_ill_conditioned_prediction_in_float32_has_the_right_derivative_or_none():
+    """Its share in the softest direction is tiny, and yet that direction carries much of the derivative."""
+
+    def predicted(y, design):
+        return design[0] @ jaxlbfgs.run(lambda w: jnp.sum((design @ w - y) ** 2), np.zeros(6)).params
+
+    slopes, rng = jit(jax.vmap(jax.grad(predicted))), np.random.default_rng(0)
+    for condition in (1e7, 1e8, 1e10, 1e12):
+        left, right = (np.linalg.qr(rng.normal(size=(50, rows, 6)))[0] for rows in (30, 6))
+        design = ((left * np.geomspace(1, condition**-0.5, 6)) @ right).astype(np.float32)
+        y = np.matvec(design, rng.normal(size=(50, 6))) + 0.01 * rng.normal(size=(50, 30))
+        exact = np.vecmat(design[:, 0], np.linalg.pinv(design.astype(float)))
+        errors = np.linalg.norm(np.asarray(slopes(y, design)) - exact, axis=1) / np.linalg.norm(exact, axis=1)
+        assert not (errors > 0.01).any()
+        assert condition > 1e7 or np.isfinite(errors).all()
+
+
+@pytest.mark.x32
+def test_a_kink_in_a_soft_unknown_beside_stiff_ones():
+    def soft(t, design, y, stiffness, weight):
+        def fun(x):
+            return stiffness * jnp.sum((design @ x[:3] - y) ** 2) + (x[3] - t) ** 2 + weight * abs(x[3] - 1)
+
+        return jaxlbfgs.run(fun, np.zeros(4)).params[3]
+
+    slopes, rng = jit(jax.vmap(jax.grad(soft), (0, 0, 0, None, None))), np.random.default_rng(0)
+    design, t = rng.normal(size=(30, 10, 3)), rng.uniform(0.9, 1.1, 30)
+    y = np.matvec(design, rng.normal(size=(30, 3))) + 1e-3 * rng.normal(size=(30, 10))
+    for stiffness in (1.0, 1e2, 1e4):
+        assert np.isnan(slopes(t, design, y, stiffness, 0.5)).all()
+        assert_allclose(slopes(t, design, y, stiffness, 0.0), 1, rtol=1e-3)
+
+
 def test_a_slow_linear_solve_goes_on_and_a_stagnant_one_gives_up():
     ones, b = np.ones(3000), np.random.default_rng(0).normal(size=3000)
 

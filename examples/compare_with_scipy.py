@@ -1,7 +1,8 @@
-"""Solve three problems with jaxlbfgs and with SciPy's L-BFGS-B, and print how they compare.
+"""Solve four problems with jaxlbfgs and with SciPy's L-BFGS-B, and print how they compare.
 
 Both get the same compiled objective, start and gradient tolerance, in float64. SciPy's `ftol` and its budgets
-are switched off, so that it stops on that tolerance too.
+are switched off, so that it stops on that tolerance too. A tolerance means nothing for the fit in raw units, so there
+each solver uses its own default rule.
 """
 
 import time
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from scipy.optimize import Bounds, minimize, nnls
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.linear_model import LogisticRegression
 
 import jaxlbfgs
@@ -29,6 +30,7 @@ class Problem(NamedTuple):
     reference: str
     optimum: float
     lower: float | None = None
+    gtol: float | None = GTOL
 
 
 def logistic_regression():
@@ -58,6 +60,19 @@ def bounded_fit():
     )
 
 
+def raw_units():
+    cells, labels = load_breast_cancer(return_X_y=True)  # The columns' spreads range from 0.003 to 570.
+
+    def loss(params, cells, labels):
+        scores = cells @ params["weights"] + params["bias"]
+        return jnp.sum(params["weights"] ** 2) / 2 + jnp.sum(jax.nn.softplus(scores) - labels * scores)
+
+    model = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(cells, labels)
+    optimum = loss({"weights": model.coef_[0], "bias": model.intercept_[0]}, cells, labels)
+    title, start = "Logistic regression on tumour measurements in raw units", {"weights": np.zeros(30), "bias": 0.0}
+    return Problem(title, loss, start, (cells, 1.0 * labels), "scikit-learn", optimum, gtol=None)
+
+
 def rosenbrock(size):
     def loss(x):
         return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
@@ -68,7 +83,7 @@ def rosenbrock(size):
 def with_jaxlbfgs(problem, max_iterations):
     bounds = None if problem.lower is None else (problem.lower, None)
     result = jaxlbfgs.run(
-        problem.fun, problem.start, problem.args, bounds=bounds, gtol=GTOL, max_iterations=max_iterations
+        problem.fun, problem.start, problem.args, bounds=bounds, gtol=problem.gtol, max_iterations=max_iterations
     )
     return result.params, int(result.evaluations)
 
@@ -80,9 +95,9 @@ def flat_objective(problem):
     return lambda x: tuple(map(np.asarray, compiled(x, *args))), np.asarray(start)
 
 
-def with_scipy(objective, start, lower):
-    bounds = None if lower is None else Bounds(lower, np.inf)
-    options = {"gtol": GTOL, "ftol": 0, "maxiter": 10**6, "maxfun": 10**6}
+def with_scipy(objective, start, problem):
+    bounds = None if problem.lower is None else Bounds(problem.lower, np.inf)
+    options = {"maxiter": 10**6, "maxfun": 10**6} | ({"gtol": problem.gtol, "ftol": 0} if problem.gtol else {})
     result = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     return result.x, result.nfev
 
@@ -97,7 +112,7 @@ def compare(problem):
     compiling = {"jaxlbfgs": timed(with_jaxlbfgs, problem, 0)[1], "SciPy": timed(objective, start)[1]}
     solves = {
         "jaxlbfgs": timed(with_jaxlbfgs, problem, 10**6),
-        "SciPy": timed(with_scipy, objective, start, problem.lower),
+        "SciPy": timed(with_scipy, objective, start, problem),
     }
     print(f"\n{problem.title}, {start.size:,} unknowns")
     print(f"  {'':13}{'value':>17}{'gradient':>10}{'evaluations':>13}{'solve (s)':>11}{'compile (s)':>13}")
@@ -111,7 +126,7 @@ def compare(problem):
 
 def main(rosenbrock_size=5000):
     jax.config.update("jax_enable_x64", True)
-    for problem in (logistic_regression(), bounded_fit(), rosenbrock(rosenbrock_size)):
+    for problem in (logistic_regression(), raw_units(), bounded_fit(), rosenbrock(rosenbrock_size)):
         compare(problem)
 
 

@@ -21,7 +21,6 @@ from jaxlbfgs._method.curvature import Gradient, Model, Pair
 from jaxlbfgs._method.findings import Finding, Findings, Workspace
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import ABOVE_NOISE, DISAGREEING, FLOOR_PLACES, Probe, Sizes, probe_size
-from jaxlbfgs._method.progress import NEAR_ZERO
 from jaxlbfgs._method.state import Phase, Problem
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.turn import Turn
@@ -91,6 +90,11 @@ class _Check:
         self.settled = self.turn, self.found
         return others
 
+    def _flatness(self) -> jax.Array:
+        """The stiffest curvature, over that along this probe."""
+        pair = self.entry[0].seen.pair
+        return self.weight * pair.sDs / jnp.abs(pair.sy) / self.entry[1].inverse_curvature
+
     def judge_probe(self) -> jax.Array:
         """Take the probe again, or go where it found a lower point. Otherwise it counts, and this returns True."""
         turn, probe, precision = self.turn, self.probe, self.precision
@@ -99,8 +103,8 @@ class _Check:
         found = select(is_floor, probe.floor(self.found), self.found)
 
         # Noise that the floor's probe was too short to meet, as from float32 inside a float64 objective, shows now.
-        magnitude = turn.now.progress.magnitude(turn.value)
-        is_rough = is_units & (turn.now.search.trials == 0) & (probe.mismatch < precision.noisy * magnitude)
+        sizes = Sizes.of(turn.now, found, precision)
+        is_rough = is_units & (turn.now.search.trials == 0) & (probe.mismatch < precision.noisy * sizes.varying)
         is_rough &= probe.mismatch > jnp.abs(probe.curvature) + 4 * found.noise
         found = found._replace(noise=jnp.where(is_rough, probe.mismatch, found.noise))
 
@@ -115,18 +119,18 @@ class _Check:
         least, has_effect = precision.handover * sizes.size, (turn.seen.pair.yDy != 0) | (turn.now.gradient_norm != 0)
         search, again = probe.retake(turn.now.search, aim, has_effect | is_newton, is_newton & (probe.curvature < 0))
         is_concave = is_newton & ~again & (probe.change <= 0) & (probe.mismatch < -DISAGREEING * probe.curvature)
-        is_concave &= found.floor <= precision.material * sizes.magnitude
-        escapes = ((is_units | is_newton) & probe.is_lower(found, least)) | is_concave
+        is_stiff = self._flatness() < newton.SOFT  # Far out along a flat direction, f can look like anything.
+        is_concave &= is_stiff & (found.floor <= precision.material * sizes.magnitude)
+        escapes = ((is_units | is_newton) & probe.is_lower(found)) | is_concave
         is_taken = is_probe & ~again & ~escapes
         turn = select(is_probe & again, turn.noting(search=search), select(is_floor, turn.to(Phase.UNITS), turn))
         self.turn = select(escapes, self.turn.stepped().to(Phase.DESCEND).restarted(escapes), turn)
 
-        varying = jnp.minimum(sizes.magnitude, jnp.maximum(sizes.size, NEAR_ZERO))  # not a large constant in f
-        disagrees = probe.disagrees(found, precision.material * varying)
+        disagrees = probe.disagrees(found, precision.material * sizes.varying)
         finding = jnp.where(disagrees, jnp.int32(Finding.DISAGREEMENT), jnp.int32(Finding.NONE))
         self.found = found._replace(
             finding=jnp.where(is_taken & is_units, finding, found.finding),
-            kinked=jnp.where(is_taken, probe.shows_kink(found, least) | (found.kinked & is_newton), found.kinked),
+            kinked=jnp.where(is_taken, probe.shows_kink(found, least) & (is_stiff | ~is_newton), found.kinked),
             rounds=jnp.where(is_floor | is_review, 0, found.rounds),
         )
         is_taken, *scalars = self._settle(is_taken & self.mask, *sizes)
@@ -166,9 +170,9 @@ class _Check:
         points, probe, precision, pair, D = self.points, self.probe, self.precision, self.turn.seen.pair, self.model.D
         is_step = is_taken & self.turn.was_in(Phase.NEWTON)
         slope = jnp.where(is_offset, probe.slope, self.slope_at_z)
-        condition = self.weight * pair.sDs / pair.sy / self.found.inverse_curvature
+        flatness = self._flatness()
         multiple = newton.offset(probe, self.found.probe_size, precision)
-        multiple = jnp.where(is_offset, multiple, newton.multiple(probe, slope, condition, precision))
+        multiple = jnp.where(is_offset, multiple, newton.multiple(probe, slope, flatness))
         multiple = jnp.where((is_offset | is_step) & probe.is_finite, multiple, 0)
         multiple, is_offset = together((multiple, is_offset))
         self.work = newton.advance(self.work, points.g, self.s, points.trial_g - points.g, multiple, is_offset)
@@ -178,14 +182,15 @@ class _Check:
         distance = (self.work.step / (self.units * each(jnp.sqrt, D).astype(self.units.dtype))).max_abs()
         turn, found, has_moved = self.turn, self.found, is_step & (multiple != 0)
         residual = found.inverse_curvature * pair.y_unit * (pair.y_unit * squares)
-        condition = jnp.where(has_moved & newton.is_believed(probe), condition, 1)
-        condition = jnp.fmax(found.condition, condition)
-        has_fallen = is_step & (residual < newton.FALLEN * found.residual)
         gained = jnp.where(multiple == 0, 0, -multiple * (slope + multiple * probe.curvature / 2))
+        condition = jnp.fmax(found.condition, jnp.where(has_moved & probe.is_quadratic, flatness, 1))
+        strayed = is_step & (found.strayed | newton.strays(multiple, gained, flatness, self.sizes, precision))
+        is_clear = is_step & ~strayed & (residual < newton.FALLEN * found.residual)
         found = found._replace(
             rounds=jnp.where(is_offset, 0, found.rounds + 1),
-            condition=condition,
-            clear_condition=jnp.where(has_fallen, condition, found.clear_condition),
+            condition=jnp.where(is_offset, found.clear_condition, condition),
+            clear_condition=jnp.where(is_clear, condition, found.clear_condition),
+            strayed=strayed,
             recovered=~is_offset & (distance <= newton.RECOVERED * found.offset),
             offset=jnp.where(is_offset, distance, found.offset),
             decrease=jnp.where(is_offset, 0, found.decrease) + gained,
@@ -193,14 +198,15 @@ class _Check:
         )
         budget = newton.budget(turn.now.iterations, points.x.size)
         found, is_final = newton.review(found, residual, budget, self.sizes, precision)
-        is_final |= multiple == 0
-        found = select(is_final, verdict.find(found, turn.now, probe.is_finite, self.sizes, precision), found)
+        is_final |= (multiple == 0) | found.kinked
+        found = select(is_final, verdict.find(found, turn.now, self.box, probe.is_finite, self.sizes, precision), found)
 
         # The model sees the step that z took. Rounding can have made it indefinite.
         usable = has_moved & (pair.yDy > 0) & jnp.isfinite(self.weight * pair.sy / pair.yDy + pair.sDs)
         turn = turn.teaching(y_unit=multiple * pair.y_unit, weight=self.weight, sg=along * pair.y_unit)
         turn = turn.teaching(usable=usable, scales=jnp.bool_(False)).restarted(is_step & (turn.now.search.slope >= 0))
         turn = turn.to(jnp.where(is_final, Phase.VERDICT.value, Phase.NEWTON.value))
+        turn = turn._replace(step=jnp.where(newton.is_drift(found, distance, self.sizes, precision), 0, turn.step))
         self.turn, self.found = select(is_offset | is_step, (turn, found), (self.turn, self.found))
 
     def decide(self) -> None:
@@ -246,7 +252,7 @@ class _Check:
         turn = turn.teaching(sg=turn.seen.pair.sg / jnp.where(turn.was_in(Phase.NEWTON), unit, 1))
 
         gain = jnp.where(found.rounds > 0, found.inverse_curvature, self.model.gain)
-        length = jnp.where(found.probe_size > 0, jnp.sqrt(found.probe_size / x.size) * jnp.sqrt(gain), UNSIZED)
+        length = jnp.where(found.probe_size > 0, jnp.sqrt(found.probe_size / float(x.size)) * jnp.sqrt(gain), UNSIZED)
         is_given = self.mask & turn.turns & ~now.is_in(Phase.DESCEND, Phase.NEWTON)
         scalars = now.phase, length, found.probes, found.rounds > 0
         operands = x, self.g, self.units, D, self.work, *scalars

@@ -10,18 +10,18 @@ from jaxlbfgs._vectors.vector import Vector, scalar
 
 
 class Finding(enum.IntEnum):
-    """What the latest check found at the iterate. The order matters to `verdict`, which turns these into statuses."""
+    """What the latest check found at the iterate. A later one can be the cause of an earlier one."""
 
     NONE = 0
     MINIMUM = 1  # The Newton step gains next to nothing.
     NEAR_MINIMUM = 2  # It promises little.
     DECREASE = 3  # It promises more.
     CONDITION = 4  # Some direction is so flat that rounding could hide a decrease along it.
-    ROUNDING = 5  # Rounding x changes f materially.
-    NOISE = 6  # So does something inside the objective.
-    KINK = 7
-    DISAGREEMENT = 8  # The gradient does not match the values.
-    EDGE = 9  # The objective is not finite right beside x.
+    KINK = 5
+    DISAGREEMENT = 6  # The gradient does not match the values.
+    EDGE = 7  # The objective is not finite right beside x.
+    ROUNDING = 8  # Rounding x changes f materially.
+    NOISE = 9  # So does something inside the objective.
     SINGULARITY = 10  # f falls into an ever narrower funnel.
     RUNAWAY = 11  # x grows without limit.
 
@@ -36,8 +36,9 @@ class Findings(NamedTuple):
     probes: jax.Array  # how many have been aimed, which seeds their signs
     rounds: jax.Array  # completed in this phase
     inverse_curvature: jax.Array  # of the stiffest directions, in the unknowns' units
-    condition: jax.Array  # the largest ratio of two curvatures that has been seen
-    clear_condition: jax.Array  # the same, without the directions that may be only rounding
+    clear_condition: jax.Array  # the largest ratio of two curvatures that has been seen, along directions proved real
+    condition: jax.Array  # the same, with all the directions of this check
+    strayed: jax.Array  # whether z has gone far along a direction whose slope may be only rounding
     offset: jax.Array  # the max-norm of the point from which conjugate gradients started
     recovered: jax.Array  # whether they have all but come back from there
     decrease: jax.Array  # that the Newton step promises so far
@@ -52,7 +53,7 @@ class Findings(NamedTuple):
         zeros = ("noise", "rounding", "probe_size", "offset", "decrease", "earlier_decrease")
         return Findings(
             **dict.fromkeys(("finding", "cause", "probes", "rounds", "fruitless"), jnp.int32(0)),
-            **dict.fromkeys(("kinked", "recovered"), jnp.bool_(False)),
+            **dict.fromkeys(("kinked", "recovered", "strayed"), jnp.bool_(False)),
             **dict.fromkeys(zeros, scalar(0)),
             **dict.fromkeys(("inverse_curvature", "condition", "clear_condition"), scalar(1)),
             **dict.fromkeys(("residual", "last_value", "last_decrease"), scalar(jnp.inf)),

@@ -22,8 +22,11 @@ FALLEN = 0.8  # Once the residual falls to this share, the directions so far hav
 MOST_UNSEEN = 1e12  # of the condition number that is assumed for a direction that has not been seen
 DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
 ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
-CLEAR = 2.0  # A slope is more than rounding if it is this many times the mismatch.
-QUADRATIC = 0.3  # A curvature is believed if the mismatch is below this share of it.
+CLEAR = 3.0  # A slope is faint unless it is this many times the mismatch.
+SOFT = 1e3  # A direction is soft if it is flatter than the stiffest by this factor.
+FAR = 0.03  # Beyond this share of a probe, the noise of its gradient matters to the residual.
+DOUBT = 1e3  # Rounding may leave a residual of up to this many eps^2 |f|.
+DRIFT = 30.0  # A Newton step of this many offsets has to show a gain in the values.
 LEAST_PROBES = 24  # The usual budget is half the iterations so far, but at least this, and at most twice the unknowns.
 MOST_BUDGETS = 4  # It is exceeded while the decrease still grows, or a material one may be hidden.
 GROWING = 1.1  # over a quarter of the budget
@@ -39,24 +42,31 @@ def offset(probe: Probe, aim: jax.Array, precision: Precision) -> jax.Array:
     return jnp.fmin(jnp.sqrt(precision.negligible / precision.probe * aim / jnp.abs(probe.curvature)), 1)
 
 
-def multiple(probe: Probe, slope: jax.Array, condition: jax.Array, precision: Precision) -> jax.Array:
+def multiple(probe: Probe, slope: jax.Array, condition: jax.Array) -> jax.Array:
     """How much of a later probe z takes, given the quadratic's `slope` along it, and how flat it is.
 
-    That is none along a direction on which f does not depend, where slope and curvature are only rounding.
+    That is none along a direction on which f does not depend, where the slope is only rounding.
     """
-    is_drowned = (probe.mismatch > probe.curvature) | (condition * precision.eps > 1)
-    is_flat = (probe.curvature <= 0) | (is_drowned & (CLEAR * probe.mismatch > jnp.abs(slope)))
-    return jnp.where(is_flat, 0, -slope / probe.curvature)
+    wanted, is_faint = -slope / probe.curvature, jnp.abs(slope) < CLEAR * probe.mismatch
+    is_flat = (probe.mismatch > probe.curvature) | ((condition > SOFT) & (~probe.is_quadratic | (abs(wanted) > FAR)))
+    return jnp.where((probe.curvature <= 0) | (is_faint & is_flat), 0, wanted)
+
+
+def strays(multiple: jax.Array, gain: jax.Array, condition: jax.Array, sizes: Sizes, precision: Precision) -> jax.Array:
+    """Whether z went far, for no more gain than rounding in the gradient could feign along so flat a direction."""
+    return (jnp.abs(multiple) > FAR) & (gain <= DOUBT * precision.eps**2 * condition * sizes.magnitude)
+
+
+def is_drift(found: Findings, distance: jax.Array, sizes: Sizes, precision: Precision) -> jax.Array:
+    """Whether the final z would only carry x far along a direction on which f does not depend."""
+    least = jnp.maximum(4 * found.floor, jnp.where(found.strayed, precision.acceptable * sizes.magnitude, 0))
+    return (distance > DRIFT * found.offset) & (found.decrease <= least)
 
 
 def advance(work: Workspace, g: Vector, s: Vector, y: Vector, multiple: jax.Array, is_offset: jax.Array) -> Workspace:
     z, gradient = select(is_offset, (s.full(0), g), (work.step, work.gradient))
     y = each(lambda y: jnp.where(jnp.isfinite(y), y, 0), y)  # A bound may hold an unknown whose slope is infinite.
     return work._replace(step=z + s * multiple, gradient=gradient + y * multiple)
-
-
-def is_believed(probe: Probe) -> jax.Array:
-    return probe.mismatch < QUADRATIC * probe.curvature + 4 * probe.spacing
 
 
 def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:

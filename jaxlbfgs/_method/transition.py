@@ -22,6 +22,7 @@ from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.turn import Turn
 from jaxlbfgs._vectors.control import Bundle, changes_together, usually, when
 from jaxlbfgs._vectors.record import record, static
+from jaxlbfgs._vectors.sharding import conform_to, manual_axes
 from jaxlbfgs._vectors.vector import Vector, each, select
 
 
@@ -97,6 +98,7 @@ def judge(state: State, value: jax.Array, g: Vector, aux: Aux, live: jax.Array) 
     turn = select(is_trial, descent.search(turn, state, seen, precision), turn)
     descends = turn.was_in(Phase.DESCEND) & turn.now.is_in(Phase.DESCEND)
     turn = turn._replace(needs_check=jnp.where(is_trial, turn.turns & ~descends, ~is_same))
+    aux = jax.tree.map(conform_to, aux, state.aux) if manual_axes() else aux
     state = replace(state, aux=select(live & old.resuming, aux, state.aux))
     return Pending.of(state, precision, select(live, turn, idle), g, aux)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlbfgs._method import newton
+from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.findings import Finding, Findings
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import Sizes
@@ -14,19 +15,19 @@ from jaxlbfgs._method.stopping import first_of
 from jaxlbfgs._method.turn import Turn
 
 ROUNDINGS = 16  # A value within this many roundings of zero is zero.
+SMALL = 30  # This many times `Precision.material` is small in any usual unit. The dependence only adds caution.
 MOST_FRUITLESS = 2  # checks in a row, after one that may have gained something
 FAR, RUNAWAY = 1e7, 1e30  # Growth of x that means that there is no minimum: after a failure, and by itself.
 FUNNEL = 1e4  # Growth of the gradient, on the way down to a failure, that means a singularity.
 
 
-def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
+def find(found: Findings, now: Scalars, box: Box, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
     """Once the Newton step is known."""
     decrease, acceptable = jnp.maximum(found.decrease, 0) + found.residual / 2, precision.acceptable * sizes.magnitude
     roundings = ROUNDINGS * found.rounding
-    # On an ill-conditioned problem x may be so large that even a poor value is within a few roundings of zero.
-    is_zero = (
-        (now.value >= 0) & (jnp.maximum(now.value, decrease / 2) <= roundings) & (found.condition * precision.eps <= 1)
-    )
+    # If x is large enough, even a poor value is within a few roundings of zero. So it must also be small in itself.
+    small = jnp.maximum(SMALL * precision.material, precision.eps**2 * (now.progress.first_value - now.value))
+    is_zero = (now.value >= 0) & (now.value <= jnp.minimum(roundings, small)) & (decrease <= 2 * roundings)
     # Flat directions that may be only rounding get a second check, which has another chance to prove them real.
     is_certain = newton.is_resolved(found._replace(clear_condition=found.condition), sizes, precision)
     finding = first_of(
@@ -36,11 +37,13 @@ def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, prec
         (found.kinked, Finding.KINK),
         (is_zero, Finding.MINIMUM),
         (found.rounding > acceptable, Finding.ROUNDING),
-        (now.gradient_norm == 0, Finding.MINIMUM),
+        # In a corner of the box, the way down from a saddle may be a narrow one. That too gets a second check.
+        (now.gradient_norm == 0, Finding.MINIMUM if box.is_free else Finding.NEAR_MINIMUM),
+        (decrease > acceptable + found.noise, Finding.DECREASE),
         (~newton.is_resolved(found, sizes, precision), Finding.CONDITION),
         (is_certain & (decrease <= precision.negligible * sizes.size), Finding.MINIMUM),
         (decrease <= acceptable + found.noise, Finding.NEAR_MINIMUM),
-        otherwise=Finding.DECREASE,
+        otherwise=Finding.DECREASE,  # NaN
     )
     return found._replace(finding=finding, decrease=decrease)
 
@@ -60,13 +63,11 @@ def decide(
 
     steepened = (now.gradient_norm / FUNNEL > now.progress.first_gradient_norm) & (now.progress.first_gradient_norm > 0)
     drop = now.progress.first_value - now.value
-    met_edge = jnp.isinf(now.search.high.value) & jnp.isfinite(now.search.high.step)
-    cause = jnp.maximum(
-        jnp.where(met_edge & ~is_near, Finding.EDGE.value, found.finding), jnp.where(fruitful, 0, found.cause)
-    )
+    met_edge = (found.finding == Finding.DECREASE.value) & (now.non_finite > 0)
+    cause = jnp.maximum(jnp.where(met_edge, Finding.EDGE.value, found.finding), jnp.where(fruitful, 0, found.cause))
     finding = first_of(
         (is_near | ~has_failed, found.finding),
-        (largest > FAR * problem.extent, Finding.RUNAWAY),
+        ((largest > FAR * problem.extent) & (cause == Finding.EDGE.value), Finding.RUNAWAY),
         ((steepened | (found.rounding > drop)) & (drop > precision.material * sizes.size), Finding.SINGULARITY),
         otherwise=cause,
     )
@@ -75,11 +76,14 @@ def decide(
         (is_near & limits.meets_ftol(found.decrease, now.value), Status.FTOL_REACHED),
         (~has_failed, now.status),
         (finding >= Finding.SINGULARITY.value, Status.DIVERGED),
-        (finding >= Finding.KINK.value, Status.LINE_SEARCH_FAILED),
+        ((finding >= Finding.KINK.value) & (finding <= Finding.EDGE.value), Status.LINE_SEARCH_FAILED),
         otherwise=Status.PRECISION_LIMIT,
     )
     turn = turn.noting(status=status, progress=now.progress._replace(idle=jnp.int32(0))).to(Phase.DESCEND)
     found = found._replace(finding=finding, cause=cause, fruitless=fruitless)
+    # A step that brought a material gain has proved its directions real.
+    is_proved = turn.value - now.value > precision.acceptable * sizes.magnitude + 4 * found.floor
+    found = found._replace(clear_condition=jnp.where(is_proved, found.condition, found.clear_condition))
     found = found._replace(last_value=now.value, last_decrease=found.decrease)
     return turn.restarted((fruitless > 0) & (status == Status.RUNNING.value)), found
 

@@ -77,8 +77,11 @@ class _Check:
         self.work, self.units, self.model = carry.work, carry.units, carry.model
 
         self.s, now, seen = points.trial - points.x, turn.now, turn.seen
+        # A bound may hold an unknown whose slope is infinite.
+        self.y = each(lambda y: jnp.where(jnp.isfinite(y), y, 0), points.trial_g - points.g)
         at_z = newton.gradient(self.work, self.box, points.x) * self.s
-        slope, self.slope_at_z = sums(self.box.first_order_changes(points.x, points.g, self.s), at_z)
+        first_order, across = self.box.first_order_changes(points.x, points.g, self.s), self.work.step * self.y
+        slope, self.slope_at_z, self.z_dot_y = sums(first_order, at_z, across)
         is_finite, spacing = seen.finite & jnp.isfinite(seen.curvature), precision.eps * jnp.abs(turn.value)
         self.probe = Probe(seen.value - turn.value, slope, seen.curvature, is_finite, spacing)
         self.weight = now.search.step * now.length / seen.pair.y_unit  # s over y, where both are of size 1
@@ -121,6 +124,7 @@ class _Check:
         is_concave = is_newton & ~again & (probe.change <= 0) & (probe.mismatch < -DISAGREEING * probe.curvature)
         is_stiff = self._flatness() < newton.SOFT  # Far out along a flat direction, f can look like anything.
         is_concave &= is_stiff & (found.floor <= precision.material * sizes.magnitude)
+        is_concave |= is_newton & probe.curves_down(found)
         escapes = ((is_units | is_newton) & probe.is_lower(found)) | is_concave
         is_taken = is_probe & ~again & ~escapes
         turn = select(is_probe & again, turn.noting(search=search), select(is_floor, turn.to(Phase.UNITS), turn))
@@ -172,10 +176,10 @@ class _Check:
         slope = jnp.where(is_offset, probe.slope, self.slope_at_z)
         flatness = self._flatness()
         multiple = newton.offset(probe, self.found.probe_size, precision)
-        multiple = jnp.where(is_offset, multiple, newton.multiple(probe, slope, flatness))
+        multiple = jnp.where(is_offset, multiple, newton.multiple(probe, slope, self.z_dot_y, flatness))
         multiple = jnp.where((is_offset | is_step) & probe.is_finite, multiple, 0)
         multiple, is_offset = together((multiple, is_offset))
-        self.work = newton.advance(self.work, points.g, self.s, points.trial_g - points.g, multiple, is_offset)
+        self.work = newton.advance(self.work, points.g, self.s, self.y, multiple, is_offset)
 
         r = shrink(newton.gradient(self.work, self.box, points.x) * self.units, pair.y_unit, D.dtype)
         squares, along = sums(r * D * r, r * pair.s)
@@ -183,14 +187,15 @@ class _Check:
         turn, found, has_moved = self.turn, self.found, is_step & (multiple != 0)
         residual = found.inverse_curvature * pair.y_unit * (pair.y_unit * squares)
         gained = jnp.where(multiple == 0, 0, -multiple * (slope + multiple * probe.curvature / 2))
-        condition = jnp.fmax(found.condition, jnp.where(has_moved & probe.is_quadratic, flatness, 1))
+        is_measured = is_step & probe.is_quadratic & (probe.curvature > 0)
+        response = self.weight * pair.sy / pair.yDy / found.inverse_curvature
         strayed = is_step & (found.strayed | newton.strays(multiple, gained, flatness, self.sizes, precision))
-        is_clear = is_step & ~strayed & (residual < newton.FALLEN * found.residual)
         found = found._replace(
             rounds=jnp.where(is_offset, 0, found.rounds + 1),
-            condition=jnp.where(is_offset, found.clear_condition, condition),
-            clear_condition=jnp.where(is_clear, condition, found.clear_condition),
+            condition=jnp.fmax(found.condition, jnp.where(is_measured, flatness, 1)),
+            spread=jnp.fmax(found.spread, jnp.where(is_measured, response, 1)),
             strayed=strayed,
+            flats=jnp.where(is_offset, 0, found.flats + (multiple == 0).astype(jnp.int32)),
             recovered=~is_offset & (distance <= newton.RECOVERED * found.offset),
             offset=jnp.where(is_offset, distance, found.offset),
             decrease=jnp.where(is_offset, 0, found.decrease) + gained,
@@ -198,13 +203,14 @@ class _Check:
         )
         budget = newton.budget(turn.now.iterations, points.x.size)
         found, is_final = newton.review(found, residual, budget, self.sizes, precision)
-        is_final |= (multiple == 0) | found.kinked
+        is_final |= ((multiple == 0) & (is_offset | (self.model.pairs == 0) | ~probe.is_finite)) | found.kinked
         found = select(is_final, verdict.find(found, turn.now, self.box, probe.is_finite, self.sizes, precision), found)
 
         # The model sees the step that z took. Rounding can have made it indefinite.
         usable = has_moved & (pair.yDy > 0) & jnp.isfinite(self.weight * pair.sy / pair.yDy + pair.sDs)
         turn = turn.teaching(y_unit=multiple * pair.y_unit, weight=self.weight, sg=along * pair.y_unit)
-        turn = turn.teaching(usable=usable, scales=jnp.bool_(False)).restarted(is_step & (turn.now.search.slope >= 0))
+        is_misled = (turn.now.search.slope >= 0) | ((multiple == 0) & ~is_final)
+        turn = turn.teaching(usable=usable, scales=jnp.bool_(False)).restarted(is_step & is_misled)
         turn = turn.to(jnp.where(is_final, Phase.VERDICT.value, Phase.NEWTON.value))
         turn = turn._replace(step=jnp.where(newton.is_drift(found, distance, self.sizes, precision), 0, turn.step))
         self.turn, self.found = select(is_offset | is_step, (turn, found), (self.turn, self.found))

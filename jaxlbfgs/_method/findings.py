@@ -36,9 +36,10 @@ class Findings(NamedTuple):
     probes: jax.Array  # how many have been aimed, which seeds their signs
     rounds: jax.Array  # completed in this phase
     inverse_curvature: jax.Array  # of the stiffest directions, in the unknowns' units
-    clear_condition: jax.Array  # the largest ratio of two curvatures that has been seen, along directions proved real
-    condition: jax.Array  # the same, with all the directions of this check
+    condition: jax.Array  # the largest ratio of two curvatures that has been seen
+    spread: jax.Array  # the same by y . y / s . y, which is less sensitive but ignores the symmetries of f
     strayed: jax.Array  # whether z has gone far along a direction whose slope may be only rounding
+    flats: jax.Array  # directions of this check on which f did not seem to depend
     offset: jax.Array  # the max-norm of the point from which conjugate gradients started
     recovered: jax.Array  # whether they have all but come back from there
     decrease: jax.Array  # that the Newton step promises so far
@@ -52,10 +53,10 @@ class Findings(NamedTuple):
     def start() -> Findings:
         zeros = ("noise", "rounding", "probe_size", "offset", "decrease", "earlier_decrease")
         return Findings(
-            **dict.fromkeys(("finding", "cause", "probes", "rounds", "fruitless"), jnp.int32(0)),
+            **dict.fromkeys(("finding", "cause", "probes", "rounds", "flats", "fruitless"), jnp.int32(0)),
             **dict.fromkeys(("kinked", "recovered", "strayed"), jnp.bool_(False)),
             **dict.fromkeys(zeros, scalar(0)),
-            **dict.fromkeys(("inverse_curvature", "condition", "clear_condition"), scalar(1)),
+            **dict.fromkeys(("inverse_curvature", "condition", "spread"), scalar(1)),
             **dict.fromkeys(("residual", "last_value", "last_decrease"), scalar(jnp.inf)),
         )
 

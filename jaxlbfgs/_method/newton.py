@@ -18,17 +18,19 @@ from jaxlbfgs._vectors.vector import Vector, each, scalar, select
 
 RECOVERED = 0.1  # The offset is gone when this share of it is left.
 BLUR, EXHAUSTED = 10.0, 1e-6  # Multiples of eps^2 |f|: the residual that rounding leaves, and one that counts as none.
-FALLEN = 0.8  # Once the residual falls to this share, the directions so far have proved to be real.
+SPREAD_POWER = 3  # A trace of a stiff direction in a probe can bring its spread down to this root of the condition.
 MOST_UNSEEN = 1e12  # of the condition number that is assumed for a direction that has not been seen
 DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
 ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
 CLEAR = 3.0  # A slope is faint unless it is this many times the mismatch.
 SOFT = 1e3  # A direction is soft if it is flatter than the stiffest by this factor.
+FEIGNED = 100.0  # Errors of earlier probes are sought along directions that are flatter by this factor.
 FAR = 0.03  # Beyond this share of a probe, the noise of its gradient matters to the residual.
 DOUBT = 1e3  # Rounding may leave a residual of up to this many eps^2 |f|.
 DRIFT = 30.0  # A Newton step of this many offsets has to show a gain in the values.
 LEAST_PROBES = 24  # The usual budget is half the iterations so far, but at least this, and at most twice the unknowns.
 MOST_BUDGETS = 4  # It is exceeded while the decrease still grows, or a material one may be hidden.
+MOST_FLATS = 2  # A flat direction may be the fault of the model, so the iteration goes on once without its pairs.
 GROWING = 1.1  # over a quarter of the budget
 
 
@@ -42,14 +44,17 @@ def offset(probe: Probe, aim: jax.Array, precision: Precision) -> jax.Array:
     return jnp.fmin(jnp.sqrt(precision.negligible / precision.probe * aim / jnp.abs(probe.curvature)), 1)
 
 
-def multiple(probe: Probe, slope: jax.Array, condition: jax.Array) -> jax.Array:
+def multiple(probe: Probe, slope: jax.Array, z_dot_y: jax.Array, condition: jax.Array) -> jax.Array:
     """How much of a later probe z takes, given the quadratic's `slope` along it, and how flat it is.
 
-    That is none along a direction on which f does not depend, where the slope is only rounding.
+    That is none along a direction on which f does not depend, where the slope is only rounding, or the error of earlier
+    probes. The Hessian is symmetric, so this probe measures the slope once more, as s . g + z . y.
     """
     wanted, is_faint = -slope / probe.curvature, jnp.abs(slope) < CLEAR * probe.mismatch
-    is_flat = (probe.mismatch > probe.curvature) | ((condition > SOFT) & (~probe.is_quadratic | (abs(wanted) > FAR)))
-    return jnp.where((probe.curvature <= 0) | (is_faint & is_flat), 0, wanted)
+    is_far = jnp.abs(wanted) > FAR
+    is_flat = (probe.mismatch > probe.curvature) | ((condition > SOFT) & (~probe.is_quadratic | is_far))
+    is_feigned = is_far & (condition > FEIGNED) & (CLEAR * jnp.abs(probe.slope + z_dot_y) < jnp.abs(slope))
+    return jnp.where((probe.curvature <= 0) | (is_faint & is_flat) | is_feigned, 0, wanted)
 
 
 def strays(multiple: jax.Array, gain: jax.Array, condition: jax.Array, sizes: Sizes, precision: Precision) -> jax.Array:
@@ -65,7 +70,6 @@ def is_drift(found: Findings, distance: jax.Array, sizes: Sizes, precision: Prec
 
 def advance(work: Workspace, g: Vector, s: Vector, y: Vector, multiple: jax.Array, is_offset: jax.Array) -> Workspace:
     z, gradient = select(is_offset, (s.full(0), g), (work.step, work.gradient))
-    y = each(lambda y: jnp.where(jnp.isfinite(y), y, 0), y)  # A bound may hold an unknown whose slope is infinite.
     return work._replace(step=z + s * multiple, gradient=gradient + y * multiple)
 
 
@@ -74,13 +78,26 @@ def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Arra
 
     While the offset is not recovered, some direction is flatter than all that have been seen. It is taken to be as
     much flatter again, as each further power of a calendar year is. Rounding in the gradient may then hide it.
+    But a probe is also flat if it lies mostly along a symmetry of f, and then the spread stays small.
     """
-    unseen = jnp.minimum(found.clear_condition**2, MOST_UNSEEN)
+    seen = jnp.minimum(found.condition, found.spread**SPREAD_POWER)
+    all_seen = (found.recovered | _is_exhausted(found, sizes, precision)) & (seen * precision.eps <= BLUR)
+    return _hides_nothing(found, jnp.where(all_seen, seen, _with_unseen(seen)), sizes, precision)
+
+
+def is_certain(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
+    """Whether it is resolved even if the offset was recovered by luck, and no flat direction is a symmetry."""
+    is_solved = (found.flats == 0) | (found.residual <= DOUBT * precision.residual * sizes.magnitude)
+    return is_solved & _hides_nothing(found, _with_unseen(found.condition), sizes, precision)
+
+
+def _with_unseen(condition: jax.Array) -> jax.Array:
+    return jnp.maximum(condition, jnp.minimum(condition**2, MOST_UNSEEN))
+
+
+def _hides_nothing(found: Findings, condition: jax.Array, sizes: Sizes, precision: Precision) -> jax.Array:
     blurred = jnp.maximum(found.residual, BLUR * precision.eps**2 * sizes.magnitude)
-    all_seen = found.recovered | _is_exhausted(found, sizes, precision)
-    return (
-        blurred * jnp.maximum(found.condition, jnp.where(all_seen, 1, unseen)) <= precision.material * sizes.magnitude
-    )
+    return blurred * condition <= precision.material * sizes.magnitude
 
 
 def _is_exhausted(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
@@ -109,4 +126,4 @@ def review(
     steady = found.decrease <= jnp.maximum(GROWING * found.earlier_decrease, precision.handover * sizes.size / 1e3)
     spent = (found.rounds >= budget) & is_due & steady & (resolved | is_material)
     found = found._replace(earlier_decrease=jnp.where(is_due, found.decrease, found.earlier_decrease))
-    return found, solved | spent | (found.rounds >= MOST_BUDGETS * budget)
+    return found, solved | spent | (found.rounds >= MOST_BUDGETS * budget) | (found.flats >= MOST_FLATS)

@@ -31,6 +31,11 @@ class Precision(NamedTuple):
         return self.eps ** (2 / 3)
 
     @property
+    def fruitful(self) -> float:
+        """A larger fall of the value is progress. Along a curved valley it can go on for thousands of steps."""
+        return min(self.negligible, 10 * self.handover)
+
+    @property
     def acceptable(self) -> float:
         """A Newton step that promises no more marks a minimum, once going on has proved fruitless."""
         return 0.3 * self.eps**0.5

@@ -77,6 +77,15 @@ class Probe(NamedTuple):
         """Whether it found a lower point with no curvature on the way, as beside a saddle."""
         return self.is_finite & (self.curvature <= 0) & (self.change < -4 * found.floor - LOWER * found.probe_size)
 
+    def curves_down(self, found: Findings) -> jax.Array:
+        """Whether f fell, however little, and negative curvature rather than the slope brought it down."""
+        return (
+            self.is_finite
+            & (self.change < -4 * found.floor)
+            & (self.curvature < 0)
+            & (self.slope < -self.curvature / 2)
+        )
+
     def shows_kink(self, found: Findings, least: jax.Array) -> jax.Array:
         """A kink is no obstacle if the slope is negligible."""
         jumped = self.change - self.slope > KINK * self.curvature + ABOVE_NOISE * found.noise

@@ -28,8 +28,8 @@ def find(found: Findings, now: Scalars, box: Box, is_finite: jax.Array, sizes: S
     # If x is large enough, even a poor value is within a few roundings of zero. So it must also be small in itself.
     small = jnp.maximum(SMALL * precision.material, precision.eps**2 * (now.progress.first_value - now.value))
     is_zero = (now.value >= 0) & (now.value <= jnp.minimum(roundings, small)) & (decrease <= 2 * roundings)
-    # Flat directions that may be only rounding get a second check, which has another chance to prove them real.
-    is_certain = newton.is_resolved(found._replace(clear_condition=found.condition), sizes, precision)
+    # Flat directions that may be symmetries get a second check, which has another chance to show that they are not.
+    is_certain = newton.is_certain(found, sizes, precision)
     finding = first_of(
         (~is_finite, Finding.EDGE),
         (found.noise > precision.noisy * sizes.magnitude + jnp.where(is_zero, roundings, 0), Finding.NOISE),
@@ -53,7 +53,7 @@ def decide(
 ) -> tuple[Turn, Findings]:
     """After the search along the Newton step: end the solve, or descend again. `largest` is the max-norm of x."""
     now, limits = turn.now, problem.limits
-    least = jnp.where(found.kinked, LEAST_ON_KINKS, precision.negligible) * sizes.size + 4 * found.floor
+    least = jnp.where(found.kinked, LEAST_ON_KINKS, precision.fruitful) * sizes.size + 4 * found.floor
     is_near = (found.finding == Finding.MINIMUM.value) | (found.finding == Finding.NEAR_MINIMUM.value)
     # Below the floor of the values, it is the gradients that show progress.
     fruitful = (found.last_value - now.value > least) | (is_near & (found.decrease < found.last_decrease / 4))
@@ -81,9 +81,6 @@ def decide(
     )
     turn = turn.noting(status=status, progress=now.progress._replace(idle=jnp.int32(0))).to(Phase.DESCEND)
     found = found._replace(finding=finding, cause=cause, fruitless=fruitless)
-    # A step that brought a material gain has proved its directions real.
-    is_proved = turn.value - now.value > precision.acceptable * sizes.magnitude + 4 * found.floor
-    found = found._replace(clear_condition=jnp.where(is_proved, found.condition, found.clear_condition))
     found = found._replace(last_value=now.value, last_decrease=found.decrease)
     return turn.restarted((fruitless > 0) & (status == Status.RUNNING.value)), found
 

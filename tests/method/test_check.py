@@ -352,3 +352,37 @@ def test_max_step_must_be_positive():
     with pytest.raises(ValueError, match=r"max_step.*positive.*params\['b'\]"):
         run(lambda p: p["a"] ** 2 + p["b"] ** 2, {"a": 1.0, "b": 1.0}, max_step={"b": 0})
     assert jax.jit(lambda most: init(1.0, max_step=most).result().status)(-1.0) == Status.INVALID_INPUT
+
+
+@f32
+def test_a_symmetry_of_scale_is_neither_a_failure_nor_a_way_to_infinity(solve):
+    def quotient(x, A):
+        return -jnp.sum((A @ x) ** 2) / (x @ x)
+
+    matrices = [rng(seed).normal(size=(30, 12)) for seed in range(6)]
+    results = [solve(quotient, np.ones(12), A) for A in matrices]
+    assert_allclose([result.value for result in results], -np.linalg.norm(matrices, 2, axis=(1, 2)) ** 2, rtol=1e-4)
+    assert sum(bool(result.converged) for result in results) >= 5
+    assert all(np.abs(result.params).max() < 1e4 for result in results)
+
+
+@f32
+def test_a_flat_cluster_folds_up_in_spite_of_its_six_symmetries(solve):
+    def energy(x):
+        atoms, (i, j) = x.reshape(4, 3), np.triu_indices(4, 1)
+        inverse = jnp.sum((atoms[i] - atoms[j]) ** 2, -1) ** -3
+        return 4 * jnp.sum(inverse**2 - inverse)
+
+    for seed in (1, 26, 27):
+        square = 1.1 * np.array([[0, 0], [1, 0], [0, 1], [1, 1]]) + 0.05 * rng(seed).normal(size=(4, 2))
+        assert_minimum(solve(energy, np.c_[square, np.zeros(4)].ravel()), -6, rtol=1e-4)
+
+
+@f32
+def test_the_symmetries_of_a_factorisation_are_no_ill_conditioning(solve):
+    def misfit(x, M):
+        return jnp.sum((x[:6].reshape(3, 2) @ x[6:].reshape(2, 3) - M) ** 2)
+
+    for seed in range(4):
+        M = rng(seed).normal(size=(3, 3)) + 2 * np.eye(3)
+        assert_minimum(solve(misfit, rng(9).normal(size=12), M), np.linalg.svd(M)[1][2] ** 2, rtol=1e-3)

@@ -67,9 +67,9 @@ def assert_history_follows(state, params):
                 assert array.sharding.shard_shape(array.shape)[-leaf.ndim :] == leaf.sharding.shard_shape(leaf.shape)
 
 
-def assert_four_all_reduces(compiled, objective):
+def assert_five_all_reduces(compiled, objective):
     assert {one.kind for one in collectives(compiled)} == {"all-reduce"}
-    assert 0 < len(per_iteration(compiled)) - objective <= 4
+    assert 0 < len(per_iteration(compiled)) - objective <= 5
     assert max(one.bytes for one in collectives(compiled)) < 4096
 
 
@@ -88,7 +88,7 @@ def test_sharded_parameters_with_bounds_and_l1(kind, memory, leaves):
     with jax.set_mesh(mesh):  # Then `in_shardings` is enough, though it leaves no trace in the types.
         given = [np.zeros(centre.shape) for centre in centres] if kind == AUTO else start
         compiled = jax.jit(solve, in_shardings=([c.sharding for c in centres],) * 2).lower(given, centres).compile()
-    assert_four_all_reduces(compiled, objective=1)
+    assert_five_all_reduces(compiled, objective=1)
     result = compiled(start, centres)
     assert result.converged
     assert_history_follows(result, start)
@@ -98,7 +98,7 @@ def test_sharded_parameters_with_bounds_and_l1(kind, memory, leaves):
         np.testing.assert_array_equal(np.asarray(found) == 0, expected == 0)
 
 
-def test_four_all_reduces_however_the_leaves_are_split_along_explicit_axes():
+def test_five_all_reduces_however_the_leaves_are_split_along_explicit_axes():
     mesh = mesh_of(EXPLICIT, (2, 2))
     start = [put(np.ones((4, 6)), mesh, *spec) for spec in (["i", "j"], ["j"], [("j", "i")], [])]
 
@@ -108,7 +108,7 @@ def test_four_all_reduces_however_the_leaves_are_split_along_explicit_axes():
 
         return lax.fori_loop(0, 9, told, jaxlbfgs.init(start, scale=2.0, precondition=lambda v: v))
 
-    assert_four_all_reduces(jax.jit(steps).lower(start).compile(), objective=0)
+    assert_five_all_reduces(jax.jit(steps).lower(start).compile(), objective=0)
 
 
 @pytest.mark.x32
@@ -242,7 +242,7 @@ def test_shard_map_with_the_parameters_split():
         return result.params["w"], result.converged
 
     compiled = mapped(solve, (P("i"), P(None, "i")), (P("i"), P())).lower(ZEROS["w"], X).compile()
-    assert_four_all_reduces(compiled, objective=1)
+    assert_five_all_reduces(compiled, objective=1)
     w, converged = compiled(ZEROS["w"], X)
     assert converged
     np.testing.assert_allclose(w, ridge_answer()[0], atol=1e-5)

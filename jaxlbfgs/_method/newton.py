@@ -18,7 +18,8 @@ from jaxlbfgs._vectors.vector import Vector, each, scalar, select
 
 RECOVERED = 0.1  # The offset is gone when this share of it is left.
 BLUR, EXHAUSTED = 10.0, 1e-6  # Multiples of eps^2 |f|: the residual that rounding leaves, and one that counts as none.
-SPREAD_POWER = 3  # A trace of a stiff direction in a probe can bring its spread down to this root of the condition.
+THOROUGH = 1e-3  # Rounding leaves a residual along every direction, so with this little the probes have seen them all.
+MOST_SEEN = 50.0  # Beyond this condition number times eps, what the probes see is partly rounding.
 MOST_UNSEEN = 1e12  # of the condition number that is assumed for a direction that has not been seen
 DEEPER = 1e-3  # If it is not, the residual must be smaller by this factor.
 ENOUGH = 1e-6  # A material decrease is known well enough when the residual is this share of it.
@@ -78,10 +79,14 @@ def is_resolved(found: Findings, sizes: Sizes, precision: Precision) -> jax.Arra
 
     While the offset is not recovered, some direction is flatter than all that have been seen. It is taken to be as
     much flatter again, as each further power of a calendar year is. Rounding in the gradient may then hide it.
-    But a probe is also flat if it lies mostly along a symmetry of f, and then the spread stays small.
+    But a probe is also flat if it lies mostly along a symmetry of f. So its flatness counts only as far as the spread
+    bears it out, or x itself, which lies far along the flat directions of an ill-conditioned problem.
     """
-    seen = jnp.minimum(found.condition, found.spread**SPREAD_POWER)
-    all_seen = (found.recovered | _is_exhausted(found, sizes, precision)) & (seen * precision.eps <= BLUR)
+    borne_out = jnp.maximum(found.spread**2, found.stiffness(precision.eps) / sizes.magnitude)
+    seen = jnp.minimum(found.condition, borne_out)
+    left, coarseness = found.residual / sizes.magnitude / precision.eps**2, seen * precision.eps
+    all_seen = (found.recovered | (left <= EXHAUSTED)) & (coarseness <= MOST_SEEN)
+    all_seen |= (left <= THOROUGH) & (coarseness <= 1)
     return _hides_nothing(found, jnp.where(all_seen, seen, _with_unseen(seen)), sizes, precision)
 
 
@@ -100,11 +105,6 @@ def _hides_nothing(found: Findings, condition: jax.Array, sizes: Sizes, precisio
     return blurred * condition <= precision.material * sizes.magnitude
 
 
-def _is_exhausted(found: Findings, sizes: Sizes, precision: Precision) -> jax.Array:
-    """Rounding leaves some residual along every direction. If none is left, the probes have seen them all."""
-    return found.residual <= EXHAUSTED * precision.eps**2 * sizes.magnitude
-
-
 def budget(iterations: jax.Array, unknowns: int) -> jax.Array:
     return jnp.minimum(jnp.maximum(iterations >> 1, LEAST_PROBES), min(2 * unknowns + 4, 2**28))
 
@@ -119,7 +119,7 @@ def review(
     )
     depth = scalar(jnp.where(found.recovered, 1, DEEPER))
     solved = resolved & (residual <= depth * precision.residual * sizes.magnitude)
-    solved |= _is_exhausted(found, sizes, precision)
+    solved |= found.residual <= EXHAUSTED * precision.eps**2 * sizes.magnitude
     solved |= is_material & (residual <= ENOUGH * found.decrease)
 
     is_due = jax.lax.rem(found.rounds, (budget + 3) >> 2) == 0

@@ -8,7 +8,7 @@ from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.findings import Finding, Findings
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import Sizes
-from jaxlbfgs._method.progress import LEAST_ON_KINKS
+from jaxlbfgs._method.progress import CREEP, LEAST_ON_KINKS
 from jaxlbfgs._method.state import Phase, Problem, Scalars
 from jaxlbfgs._method.status import Status
 from jaxlbfgs._method.stopping import first_of
@@ -56,7 +56,8 @@ def decide(
     least = jnp.where(found.kinked, LEAST_ON_KINKS, precision.fruitful) * sizes.size + 4 * found.floor
     is_near = (found.finding == Finding.MINIMUM.value) | (found.finding == Finding.NEAR_MINIMUM.value)
     # Below the floor of the values, it is the gradients that show progress.
-    fruitful = (found.last_value - now.value > least) | (is_near & (found.decrease < found.last_decrease / 4))
+    has_fallen = found.last_value - now.value > jnp.fmax(least, CREEP * found.decrease)
+    fruitful = has_fallen | (is_near & (found.decrease < found.last_decrease / 4))
     fruitless = jnp.where(fruitful, 0, found.fruitless + 1)
     confirmed = (found.finding == Finding.MINIMUM.value) & (turn.value - now.value <= least)
     has_failed = fruitless >= MOST_FRUITLESS

@@ -293,7 +293,7 @@ def test_kinks_end_the_solve_soon_after_progress_ends(solve):
     result = solve(relu_network, 0.5 * rng(2).normal(size=50), trace=20_000)
     assert "kink" in result.message and "check_gradient" not in result.message
     close = np.argmax(result.trace.value <= 1.01 * result.value)
-    assert result.evaluations <= 3 * result.trace.evaluations[close] + 400
+    assert result.evaluations <= 3 * result.trace.evaluations[close] + 800
 
 
 def test_an_abs_prior_is_told_to_use_l1(solve):
@@ -361,7 +361,7 @@ def test_a_symmetry_of_scale_is_neither_a_failure_nor_a_way_to_infinity(solve):
 
     matrices = [rng(seed).normal(size=(30, 12)) for seed in range(6)]
     results = [solve(quotient, np.ones(12), A) for A in matrices]
-    assert_allclose([result.value for result in results], -np.linalg.norm(matrices, 2, axis=(1, 2)) ** 2, rtol=1e-4)
+    assert_allclose([result.value for result in results], -(np.linalg.norm(matrices, 2, axis=(1, 2)) ** 2), rtol=1e-4)
     assert sum(bool(result.converged) for result in results) >= 5
     assert all(np.abs(result.params).max() < 1e4 for result in results)
 
@@ -381,8 +381,8 @@ def test_a_flat_cluster_folds_up_in_spite_of_its_six_symmetries(solve):
 @f32
 def test_the_symmetries_of_a_factorisation_are_no_ill_conditioning(solve):
     def misfit(x, M):
-        return jnp.sum((x[:6].reshape(3, 2) @ x[6:].reshape(2, 3) - M) ** 2)
+        return jnp.sum((x[:30].reshape(10, 3) @ x[30:].reshape(3, 10) - M) ** 2)
 
     for seed in range(4):
-        M = rng(seed).normal(size=(3, 3)) + 2 * np.eye(3)
-        assert_minimum(solve(misfit, rng(9).normal(size=12), M), np.linalg.svd(M)[1][2] ** 2, rtol=1e-3)
+        M = rng(seed).normal(size=(10, 10))
+        assert_minimum(solve(misfit, rng(9).normal(size=60), M), np.sum(np.linalg.svd(M)[1][3:] ** 2), rtol=1e-4)

@@ -32,7 +32,7 @@ def _add_to_each(tree: PyTree, amount: jax.Array) -> PyTree:
 
 
 def _tie(tree: PyTree) -> PyTree:
-    """The identity, with every leaf depending on all. JAX 0.10 fails on a solve where only some leaves vary."""
+    """The identity, with every leaf depending on all. JAX can fail on a solve where only some leaves vary."""
     if len(jax.tree.leaves(tree)) < 2:
         return tree
     return _add_to_each(tree, lax.select(False, _total(tree), jnp.float32(0)))

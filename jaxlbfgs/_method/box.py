@@ -111,6 +111,12 @@ class Box(NamedTuple):
         slope = g if self.l1 is None else abs(g) + self.l1
         return each(turned, v, self.reduce(x, g), slope, self.at_wall(x), self._exits(x)[1])
 
+    def has_loose_walls(self, x: Vector, g: Vector) -> jax.Array:
+        """Whether some variable is at a wall that does not hold it."""
+        if self.is_free:
+            return jnp.bool_(False)
+        return self.inward(x, g, self.at_wall(x).astype(x.dtype)).max_abs() > 0
+
     def off_walls(self, x: Vector, v: Vector) -> Vector:
         """`v`, with zeros for the variables at a wall."""
         return v if self.is_free else each(lambda w, v: jnp.where(w, 0, v), self.at_wall(x), v)

@@ -27,6 +27,7 @@ from jaxlbfgs._method.turn import Turn
 from jaxlbfgs._vectors.control import Bundle, changes_together, rarely, together
 from jaxlbfgs._vectors.vector import Vector, each, max_norms, randomised, select, shrink, sums
 
+UNEVEN = 6  # The power of its random factors that spreads a probe in a corner over two orders of magnitude.
 UNSIZED = 1e-3  # The length of a probe in the unknowns' units, if nothing has shown a size of f.
 
 
@@ -204,7 +205,7 @@ class _Check:
         budget = newton.budget(turn.now.iterations, points.x.size)
         found, is_final = newton.review(found, residual, budget, self.sizes, precision)
         is_final |= ((multiple == 0) & (is_offset | (self.model.pairs == 0) | ~probe.is_finite)) | found.kinked
-        found = select(is_final, verdict.find(found, turn.now, self.box, probe.is_finite, self.sizes, precision), found)
+        found = select(is_final, verdict.find(found, turn.now, probe.is_finite, self.sizes, precision), found)
 
         # The model sees the step that z took. Rounding can have made it indefinite.
         usable = has_moved & (pair.yDy > 0) & jnp.isfinite(self.weight * pair.sy / pair.yDy + pair.sDs)
@@ -220,7 +221,8 @@ class _Check:
         turn, points, problem = self.turn, self.points, self.problem
         self.x, self.g = select(turn.moves, (points.trial, points.trial_g), (points.x, points.g))
         largest = self.x.max_abs()
-        decided = verdict.decide(turn, self.found, problem, largest, self.sizes, self.precision)
+        is_corner = (turn.now.gradient_norm == 0) & self.box.has_loose_walls(self.x, self.g)
+        decided = verdict.decide(turn, self.found, problem, largest, is_corner, self.sizes, self.precision)
         turn, found = select(turn.was_in(Phase.VERDICT), decided, (turn, self.found))
         stopped = turn.noting(status=jnp.int32(Status.DIVERGED)), found._replace(finding=jnp.int32(Finding.RUNAWAY))
         turn, found = select(verdict.has_run_away(problem, largest), stopped, (turn, found))
@@ -260,7 +262,7 @@ class _Check:
         gain = jnp.where(found.rounds > 0, found.inverse_curvature, self.model.gain)
         length = jnp.where(found.probe_size > 0, jnp.sqrt(found.probe_size / float(x.size)) * jnp.sqrt(gain), UNSIZED)
         is_given = self.mask & turn.turns & ~now.is_in(Phase.DESCEND, Phase.NEWTON)
-        scalars = now.phase, length, found.probes, found.rounds > 0
+        scalars = now.phase, length, found.probes, found.rounds > 0, now.gradient_norm == 0
         operands = x, self.g, self.units, D, self.work, *scalars
         direction, length = rarely(
             is_given,
@@ -285,11 +287,15 @@ def _direction(
     length: jax.Array,
     seed: jax.Array,
     is_repeated: jax.Array,
+    is_stationary: jax.Array,
 ) -> tuple[Vector, jax.Array]:
     """A random probe, or the Newton step, in the scaled unknowns: a direction and its length."""
     box, is_floor = problem.box, phase == Phase.FLOOR.value
     places = Vector(map(lambda block, eps: block * (FLOOR_PLACES * eps), x.blocks, precision.spacings), x.across)
     sizes = select(is_floor, box.off_walls(x, places) / scales, each(jnp.sqrt, D).astype(x.dtype) * length)
+    if not box.is_free:  # From a corner, the way down may open only if a few unknowns move and the rest hardly do.
+        uneven = each(lambda factor: factor**UNEVEN, randomised(sizes.full(1), ~seed))
+        sizes = select(is_stationary & ~is_floor, sizes * uneven, sizes)
     step = box.inward(x, g, randomised(sizes, seed))
     step = units.away_from_plateaus(step, box.reduce(x, g), work.step, work.inert, is_repeated & ~is_floor)
     step = select(phase == Phase.VERDICT.value, work.step / scales, step)

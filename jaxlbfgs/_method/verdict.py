@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxlbfgs._method import newton
-from jaxlbfgs._method.box import Box
 from jaxlbfgs._method.findings import Finding, Findings
 from jaxlbfgs._method.precision import Precision
 from jaxlbfgs._method.probe import Sizes
@@ -17,11 +16,12 @@ from jaxlbfgs._method.turn import Turn
 ROUNDINGS = 16  # A value within this many roundings of zero is zero.
 SMALL = 30  # This many times `Precision.material` is small in any usual unit. The dependence only adds caution.
 MOST_FRUITLESS = 2  # checks in a row, after one that may have gained something
+CORNER_CHECKS = 12  # In a corner without a slope, only trying many directions can find a narrow way down.
 FAR, RUNAWAY = 1e7, 1e30  # Growth of x that means that there is no minimum: after a failure, and by itself.
 FUNNEL = 1e4  # Growth of the gradient, on the way down to a failure, that means a singularity.
 
 
-def find(found: Findings, now: Scalars, box: Box, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
+def find(found: Findings, now: Scalars, is_finite: jax.Array, sizes: Sizes, precision: Precision) -> Findings:
     """Once the Newton step is known."""
     decrease, acceptable = jnp.maximum(found.decrease, 0) + found.residual / 2, precision.acceptable * sizes.magnitude
     roundings = ROUNDINGS * found.rounding
@@ -37,8 +37,7 @@ def find(found: Findings, now: Scalars, box: Box, is_finite: jax.Array, sizes: S
         (found.kinked, Finding.KINK),
         (is_zero, Finding.MINIMUM),
         (found.rounding > acceptable, Finding.ROUNDING),
-        # In a corner of the box, the way down from a saddle may be a narrow one. That too gets a second check.
-        (now.gradient_norm == 0, Finding.MINIMUM if box.is_free else Finding.NEAR_MINIMUM),
+        (now.gradient_norm == 0, Finding.MINIMUM),
         (decrease > acceptable + found.noise, Finding.DECREASE),
         (~newton.is_resolved(found, sizes, precision), Finding.CONDITION),
         (is_certain & (decrease <= precision.negligible * sizes.size), Finding.MINIMUM),
@@ -49,7 +48,13 @@ def find(found: Findings, now: Scalars, box: Box, is_finite: jax.Array, sizes: S
 
 
 def decide(
-    turn: Turn, found: Findings, problem: Problem, largest: jax.Array, sizes: Sizes, precision: Precision
+    turn: Turn,
+    found: Findings,
+    problem: Problem,
+    largest: jax.Array,
+    is_corner: jax.Array,
+    sizes: Sizes,
+    precision: Precision,
 ) -> tuple[Turn, Findings]:
     """After the search along the Newton step: end the solve, or descend again. `largest` is the max-norm of x."""
     now, limits = turn.now, problem.limits
@@ -57,7 +62,7 @@ def decide(
     is_near = (found.finding == Finding.MINIMUM.value) | (found.finding == Finding.NEAR_MINIMUM.value)
     # Below the floor of the values, it is the gradients that show progress.
     has_fallen = found.last_value - now.value > jnp.fmax(least, CREEP * found.decrease)
-    fruitful = has_fallen | (is_near & (found.decrease < found.last_decrease / 4))
+    fruitful = has_fallen | (is_near & ~is_corner & (found.decrease < found.last_decrease / 4))
     fruitless = jnp.where(fruitful, 0, found.fruitless + 1)
     confirmed = (found.finding == Finding.MINIMUM.value) & (turn.value - now.value <= least)
     has_failed = fruitless >= MOST_FRUITLESS
@@ -73,6 +78,7 @@ def decide(
         otherwise=cause,
     )
     status = first_of(
+        (is_corner & is_near & (fruitless < CORNER_CHECKS), now.status),
         ((confirmed | (is_near & ~fruitful)) & limits.default_rule, Status.CONVERGED),
         (is_near & limits.meets_ftol(found.decrease, now.value), Status.FTOL_REACHED),
         (~has_failed, now.status),

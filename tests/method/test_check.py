@@ -386,3 +386,12 @@ def test_the_symmetries_of_a_factorisation_are_no_ill_conditioning(solve):
     for seed in range(4):
         M = rng(seed).normal(size=(10, 10))
         assert_minimum(solve(misfit, rng(9).normal(size=60), M), np.sum(np.linalg.svd(M)[1][3:] ** 2), rtol=1e-4)
+
+
+def test_a_narrow_way_out_of_a_corner_is_found(solve):
+    def misfit(x, M):
+        return jnp.sum((x[:6].reshape(3, 2) @ x[6:].reshape(2, 3) - M) ** 2)
+
+    for entry in range(9):
+        M = np.where(np.arange(9) == entry, 1.0, -0.5).reshape(3, 3)
+        assert_minimum(solve(misfit, np.zeros(12), M, bounds=(0, None)), 2, rtol=1e-5)

@@ -231,6 +231,7 @@ def test_l1_and_complex_leaves():
     np.testing.assert_allclose(params["x"], [2.5, 0])
 
 
+@pytest.mark.standard_dtypes  # Adam raises a float to the power of its count.
 def test_adam_hands_over():
     adam = optax.adam(0.05)
 

@@ -74,7 +74,7 @@ def test_script(script):
 
 def test_the_comparison_finds_each_reference_optimum():
     tables = [table.splitlines() for table in output_of(COMPARISON).strip().split("\n\n")]
-    assert len(tables) == 3
+    assert len(tables) == 4
     for _, _, ours, _, reference in tables:
         name, value, gradient, *_ = ours.split()
         assert name == "jaxlbfgs" and float(gradient) <= 1e-5

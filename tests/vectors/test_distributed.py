@@ -84,6 +84,7 @@ def run_both(folder, kill):
 
 
 @pytest.mark.slow
+@pytest.mark.standard_dtypes
 def test_two_processes_match_one_and_resume_after_both_are_killed(tmp_path):
     assert run_both(tmp_path, kill=True) == [-signal.SIGKILL] * 2
     assert run_both(tmp_path, kill=False) == [0, 0]

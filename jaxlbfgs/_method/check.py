@@ -209,6 +209,8 @@ class _Check:
 
         # The model sees the step that z took. Rounding can have made it indefinite.
         usable = has_moved & (pair.yDy > 0) & jnp.isfinite(self.weight * pair.sy / pair.yDy + pair.sDs)
+        if self.problem.memory is not None:  # L-BFGS takes y from its gradients, and the next one is no longer at z.
+            usable &= ~is_final
         turn = turn.teaching(y_unit=multiple * pair.y_unit, weight=self.weight, sg=along * pair.y_unit)
         is_misled = (turn.now.search.slope >= 0) | ((multiple == 0) & ~is_final)
         turn = turn.teaching(usable=usable, scales=jnp.bool_(False)).restarted(is_step & is_misled)

@@ -74,7 +74,7 @@ def decide(
     finding = first_of(
         (is_near | ~has_failed, found.finding),
         ((largest > FAR * problem.extent) & (cause == Finding.EDGE.value), Finding.RUNAWAY),
-        ((steepened | (found.rounding > drop)) & (drop > precision.material * sizes.size), Finding.SINGULARITY),
+        ((steepened | (2 * found.rounding > drop)) & (drop > precision.material * sizes.size), Finding.SINGULARITY),
         otherwise=cause,
     )
     status = first_of(

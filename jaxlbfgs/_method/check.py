@@ -196,6 +196,7 @@ class _Check:
             condition=jnp.fmax(found.condition, jnp.where(is_measured, flatness, 1)),
             spread=jnp.fmax(found.spread, jnp.where(is_measured, response, 1)),
             strayed=strayed,
+            kinked=found.kinked | (is_step & newton.straddles_kink(probe, slope, self.z_dot_y, found.probe_size)),
             flats=jnp.where(is_offset, 0, found.flats + (multiple == 0).astype(jnp.int32)),
             recovered=~is_offset & (distance <= newton.RECOVERED * found.offset),
             offset=jnp.where(is_offset, distance, found.offset),

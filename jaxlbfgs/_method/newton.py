@@ -27,6 +27,7 @@ CLEAR = 3.0  # A slope is faint unless it is this many times the mismatch.
 SOFT = 1e3  # A direction is soft if it is flatter than the stiffest by this factor.
 FEIGNED = 100.0  # Errors of earlier probes are sought along directions that are flatter by this factor.
 FAR = 0.03  # Beyond this share of a probe, the noise of its gradient matters to the residual.
+STEEP = 30.0  # A slope that is this many times all else along a probe is neither rounding nor a higher power.
 DOUBT = 1e3  # Rounding may leave a residual of up to this many eps^2 |f|.
 DRIFT = 30.0  # A Newton step of this many offsets has to show a gain in the values.
 LEAST_PROBES = 24  # The usual budget is half the iterations so far, but at least this, and at most twice the unknowns.
@@ -56,6 +57,12 @@ def multiple(probe: Probe, slope: jax.Array, z_dot_y: jax.Array, condition: jax.
     is_flat = (probe.mismatch > probe.curvature) | ((condition > SOFT) & (~probe.is_quadratic | is_far))
     is_feigned = is_far & (condition > FEIGNED) & (CLEAR * jnp.abs(probe.slope + z_dot_y) < jnp.abs(slope))
     return jnp.where((probe.curvature <= 0) | (is_faint & is_flat) | is_feigned, 0, wanted)
+
+
+def straddles_kink(probe: Probe, slope: jax.Array, z_dot_y: jax.Array, aim: jax.Array) -> jax.Array:
+    """Whether the values confirm a steep slope that the quadratic lacks: an earlier probe took a jump for curvature."""
+    lacking = jnp.minimum(jnp.abs(probe.slope), jnp.abs(probe.slope + z_dot_y - slope))
+    return probe.is_finite & (lacking > STEEP * (jnp.maximum(jnp.abs(probe.curvature), aim) + probe.mismatch))
 
 
 def strays(multiple: jax.Array, gain: jax.Array, condition: jax.Array, sizes: Sizes, precision: Precision) -> jax.Array:

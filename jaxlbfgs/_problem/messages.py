@@ -69,7 +69,10 @@ _CAUSES = {
     ),
     Finding.KINK: (
         "the gradient jumps here, so fun has a kink, as from abs, max or ReLU",
-        "The point may be good. Use l1= for abs, bounds for clipping, or a smooth function such as softplus.",
+        (
+            "The point may be good. Use l1= for abs, bounds for clipping, or a smooth function such as softplus. "
+            "If fun is smooth and you give its gradient, check that gradient."
+        ),
     ),
     Finding.DISAGREEMENT: (
         "the gradient disagrees with the values",

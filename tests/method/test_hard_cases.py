@@ -107,7 +107,7 @@ def test_wrong_gradient():
     if result.converged:
         assert_allclose(result.params, 1, atol=1e-4)
     else:
-        assert "check_gradient" in result.message
+        assert "check_gradient" in result.message or "check that gradient" in result.message
 
 
 @pytest.mark.parametrize(
